@@ -1,0 +1,1 @@
+"""The Ascend inference operator. It imports neither torch nor vLLM."""

@@ -1,0 +1,1 @@
+"""What runs in a service's pods: the launcher, the router and the vLLM plugin."""

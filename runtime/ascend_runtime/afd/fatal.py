@@ -1,0 +1,21 @@
+"""Ending a rank that has lost its peers, wherever its main thread is stuck."""
+
+import os
+import sys
+import threading
+
+from ascend_runtime import contract
+
+# Time for the engine to fail its requests and stop by itself.
+_GRACE_SECONDS = 3
+
+
+def report(cause: str) -> None:
+    print(f"\n{contract.FATAL_PREFIX}{cause}", file=sys.stderr, flush=True)
+
+
+def end_process(cause: str) -> None:
+    report(cause)
+    timer = threading.Timer(_GRACE_SECONDS, os._exit, [1])
+    timer.daemon = True
+    timer.start()

@@ -1,0 +1,13 @@
+"""Build a second micro-batch's attention metadata as if it were the first.
+
+Holds for: vllm-ascend 0.30.0rc2.
+Why: `AscendModelState.prepare_attn` asserts index 0. The index only selects a metadata
+builder, and in eager mode the GQA and MLA builders keep nothing between builds.
+Remove when: the assertion is gone.
+"""
+
+from typing import Any
+
+
+def prepare_attn(state: Any, *args: Any, ubatch_idx: int, **kwargs: Any) -> Any:
+    return state.prepare_attn(*args, ubatch_idx=0, **kwargs)

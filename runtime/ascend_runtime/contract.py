@@ -1,0 +1,64 @@
+"""What the operator writes on a pod and the runtime reads.
+
+Running pods outlive operator upgrades, so these names are a stored format:
+add to them, and raise `VERSION` if a meaning must change.
+"""
+
+from typing import Final, Literal
+
+VERSION: Final = "1"
+GROUP: Final = "ascend-inference.dev"
+
+Role = Literal["prefill", "decode", "ffn"]
+
+SERVICE_LABEL: Final = f"{GROUP}/service"
+ROLE_LABEL: Final = f"{GROUP}/role"
+# "prefill-0" or "decode-3". FFN pods belong to their decode instance.
+INSTANCE_LABEL: Final = f"{GROUP}/instance"
+# Counts an instance's starts. Pods of two epochs never work together.
+EPOCH_LABEL: Final = f"{GROUP}/epoch"
+REVISION_LABEL: Final = f"{GROUP}/revision"
+# A prefill and a decode pod can exchange KV if this is equal. Absent without a prefill role.
+PAIRING_LABEL: Final = f"{GROUP}/pairing"
+# How many pods the instance has; it takes requests only when all are ready.
+INSTANCE_SIZE_ANNOTATION: Final = f"{GROUP}/instance-size"
+# The ports on which this pod takes requests, comma-separated.
+HTTP_PORTS_ANNOTATION: Final = f"{GROUP}/http-ports"
+
+# Read by the launcher.
+CONTRACT: Final = "AIS_CONTRACT"
+ROLE: Final = "AIS_ROLE"
+PROCESSES: Final = "AIS_PROCESSES"
+FIRST_RANK: Final = "AIS_FIRST_RANK"
+HTTP_PORT: Final = "AIS_HTTP_PORT"
+VISIBLE_DEVICES: Final = "ASCEND_RT_VISIBLE_DEVICES"
+POD_ADDRESS: Final = "VLLM_HOST_IP"
+INTERFACE_VARIABLES: Final = ("GLOO_SOCKET_IFNAME", "HCCL_SOCKET_IFNAME", "TP_SOCKET_IFNAME")
+
+# Read by the attention and FFN workers.
+ATTENTION_RANKS: Final = "AIS_ATTENTION_RANKS"
+FFN_RANKS: Final = "AIS_FFN_RANKS"
+FFN_HOSTS: Final = "AIS_FFN_HOSTS"
+AFD_CONNECTOR: Final = "AIS_AFD_CONNECTOR"
+AFD_PORT: Final = "AIS_AFD_PORT"
+AFD_TIMEOUT: Final = "AIS_AFD_TIMEOUT_SECONDS"
+AFD_METRICS_PORT: Final = "AIS_AFD_METRICS_PORT"
+DBO_DECODE_THRESHOLD: Final = "AIS_DBO_DECODE_TOKEN_THRESHOLD"
+DBO_PREFILL_THRESHOLD: Final = "AIS_DBO_PREFILL_TOKEN_THRESHOLD"
+# An FFN rank listens on one port for control and on the next for the HCCL rendezvous.
+AFD_PORTS_PER_RANK: Final = 2
+
+ATTENTION_WORKER: Final = "ascend_runtime.afd.attention_worker.AttentionWorker"
+FFN_COMMAND: Final = ("python3", "-m", "ascend_runtime.afd.ffn")
+# Every layer of these ends in one `mlp(hidden_states)` call, which can move to another pod.
+SPLITTABLE_ARCHITECTURES: Final = (
+    "DeepseekV2ForCausalLM",
+    "DeepseekV3ForCausalLM",
+    "LlamaForCausalLM",
+    "Qwen2ForCausalLM",
+    "Qwen3ForCausalLM",
+    "Qwen3MoeForCausalLM",
+)
+
+# A process starts a line of its output with this to name the cause of its failure.
+FATAL_PREFIX: Final = "ascend-inference fatal: "

@@ -1,0 +1,168 @@
+"""The Kubernetes API as plain dicts, on the official client's credentials and transport."""
+
+import asyncio
+import logging
+import os
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, NoReturn, Self
+from urllib.parse import urlencode
+
+import aiohttp
+import orjson
+from kubernetes.aio import client, config
+
+Object = dict[str, Any]
+
+MERGE_PATCH = "application/merge-patch+json"
+STRATEGIC_PATCH = "application/strategic-merge-patch+json"
+APPLY_PATCH = "application/apply-patch+yaml"
+_CALL_TIMEOUT = aiohttp.ClientTimeout(total=20)
+_WATCH_SECONDS = 240
+_WATCH_TIMEOUT = aiohttp.ClientTimeout(total=_WATCH_SECONDS + 20, sock_connect=10)
+_ACCOUNT_NAMESPACE = Path("/var/run/secrets/kubernetes.io/serviceaccount/namespace")
+
+log = logging.getLogger(__name__)
+
+
+class ApiError(Exception):
+    def __init__(self, status: int, message: str) -> None:
+        super().__init__(message)
+        self.status = status
+
+
+class NoClusterError(Exception):
+    """No usable kubeconfig, and not in a pod."""
+
+
+TRANSIENT_ERRORS = (ApiError, aiohttp.ClientError, TimeoutError)
+
+
+def path_of(api_version: str, kind: str, namespace: str | None = None, name: str = "") -> str:
+    root = "/api/v1" if api_version == "v1" else f"/apis/{api_version}"
+    scope = f"/namespaces/{namespace}" if namespace else ""
+    plural = kind.lower().removesuffix("y") + "ies" if kind.endswith("y") else kind.lower() + "s"
+    return f"{root}{scope}/{plural}/{name}".rstrip("/")
+
+
+def key_of(item: Object) -> tuple[str, str]:
+    return item["metadata"].get("namespace", ""), item["metadata"]["name"]
+
+
+def is_ready(pod: Object) -> bool:
+    return not pod["metadata"].get("deletionTimestamp") and any(
+        condition["type"] == "Ready" and condition["status"] == "True"
+        for condition in pod.get("status", {}).get("conditions", ())
+    )
+
+
+class Kube:
+    def __init__(self, configuration: Any, namespace: str) -> None:
+        # Watches hold their connections, so a limit would starve ordinary calls.
+        configuration.connection_pool_maxsize = 0
+        self._client = client.ApiClient(configuration)
+        self.namespace = namespace
+
+    @classmethod
+    async def connect(cls, kubeconfig: Path | None = None) -> Self:
+        """Use the given kubeconfig, else the pod's account, else the user's kubeconfig."""
+        configuration = client.Configuration()
+        in_pod = "KUBERNETES_SERVICE_HOST" in os.environ and "KUBECONFIG" not in os.environ
+        file = str(kubeconfig or os.environ.get("KUBECONFIG") or "~/.kube/config")
+        try:
+            if in_pod and kubeconfig is None:
+                config.load_incluster_config(configuration)
+                return cls(configuration, _ACCOUNT_NAMESPACE.read_text())
+            await config.load_kube_config(file, client_configuration=configuration)
+            _, active = config.list_kube_config_contexts(file)
+        except config.ConfigException as error:
+            raise NoClusterError(str(error)) from error
+        return cls(configuration, active["context"].get("namespace", "default"))
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_exception: object) -> None:
+        await self._client.close()
+
+    async def _open(
+        self,
+        method: str,
+        path: str,
+        query: dict[str, str],
+        timeout: aiohttp.ClientTimeout,
+        body: Object | None = None,
+        content_type: str = "application/json",
+    ) -> aiohttp.ClientResponse:
+        headers = {"Accept": "application/json", "Content-Type": content_type}
+        await self._client.update_params_for_auth(headers, [], ["BearerToken"], path, method, None)
+        url = f"{self._client.configuration.host}{path}?{urlencode(query)}"
+        reply = await self._client.call_api(method, url, headers, body, _request_timeout=timeout)
+        response: aiohttp.ClientResponse = reply.response
+        if response.status >= 400:
+            text = await response.text()
+            is_status = response.content_type == "application/json"
+            raise ApiError(response.status, orjson.loads(text)["message"] if is_status else text)
+        return response
+
+    async def call(
+        self,
+        method: str,
+        path: str,
+        body: Object | None = None,
+        content_type: str = "application/json",
+        **query: str,
+    ) -> Object:
+        response = await self._open(method, path, query, _CALL_TIMEOUT, body, content_type)
+        answer: Object = orjson.loads(await response.read())
+        return answer
+
+    async def find(self, path: str) -> Object | None:
+        try:
+            return await self.call("GET", path)
+        except ApiError as error:
+            if error.status == 404:
+                return None
+            raise
+
+    async def items(self, path: str, **query: str) -> list[Object]:
+        found: list[Object] = (await self.call("GET", path, **query))["items"]
+        return found
+
+    async def delete(self, path: str, uid: str, **options: int) -> None:
+        """Delete this very object. One that is gone, or replaced under its name, is no error."""
+        try:
+            await self.call("DELETE", path, {"preconditions": {"uid": uid}, **options})
+        except ApiError as error:
+            if error.status not in (404, 409):
+                raise
+
+    async def follow(
+        self, path: str, on_change: Callable[[dict[str, Object]], None], **query: str
+    ) -> NoReturn:
+        """Call `on_change` with all matching objects, by uid, now and at every change."""
+        while True:
+            try:
+                listing = await self.call("GET", path, **query)
+                current = {item["metadata"]["uid"]: item for item in listing["items"]}
+                on_change(current)
+                watch = {
+                    **query,
+                    "watch": "1",
+                    "timeoutSeconds": str(_WATCH_SECONDS),
+                    "resourceVersion": listing["metadata"]["resourceVersion"],
+                }
+                async with await self._open("GET", path, watch, _WATCH_TIMEOUT) as response:
+                    async for line in response.content:
+                        event = orjson.loads(line)
+                        item = event["object"]
+                        if event["type"] == "ERROR":
+                            raise ApiError(item["code"], item["message"])
+                        if event["type"] == "DELETED":
+                            current.pop(item["metadata"]["uid"], None)
+                        else:
+                            current[item["metadata"]["uid"]] = item
+                        on_change(current)
+            except TRANSIENT_ERRORS as error:
+                log.warning("Watching %s failed, and will be retried: %r", path, error)
+                await asyncio.sleep(1)

@@ -1,0 +1,103 @@
+"""The engine processes of this pod: the pod spec's command, plus what only the pod knows."""
+
+import contextlib
+import fcntl
+import socket
+import struct
+import time
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from ascend_runtime import contract
+
+# vLLM binds these, so it needs an address where the operator can only give a name.
+_PEER_FLAGS = ("--data-parallel-address", "--master-addr")
+_GET_INTERFACE_ADDRESS = 0x8915
+
+
+class LaunchError(Exception):
+    """The pod cannot start; the text is its termination message."""
+
+
+@dataclass(frozen=True)
+class Process:
+    name: str
+    command: list[str]
+    environment: dict[str, str]
+
+
+def _interface_holding(address: str) -> str:
+    with socket.socket() as probe:
+        for _, name in socket.if_nameindex():
+            with contextlib.suppress(OSError):
+                request = struct.pack("256s", name.encode())
+                if (
+                    socket.inet_ntoa(fcntl.ioctl(probe, _GET_INTERFACE_ADDRESS, request)[20:24])
+                    == address
+                ):
+                    return name
+    raise LaunchError(
+        f"No network interface has the pod's address {address}. Name one in the pool's `interface`."
+    )
+
+
+def _resolve(host: str) -> str:
+    """Pods start in any order, and a name exists only once its pod has an address."""
+    attempt = 0
+    while True:
+        try:
+            return socket.gethostbyname(host)
+        except OSError:
+            if attempt % 60 == 0:
+                print(f"Waiting for {host} to get an address", flush=True)
+            attempt += 1
+            time.sleep(0.5)
+
+
+def _with_peer_addresses(command: list[str]) -> list[str]:
+    parts = (word.partition("=") for word in command)
+    return [
+        flag + sign + (_resolve(rest) if flag in _PEER_FLAGS else rest)
+        for flag, sign, rest in parts
+    ]
+
+
+def plan(command: list[str], variables: Mapping[str, str]) -> list[Process]:
+    if (version := variables.get(contract.CONTRACT)) != contract.VERSION:
+        raise LaunchError(
+            f"This image reads launcher contract {contract.VERSION}, and the pod has {version}. "
+            "Use a runtime image of the operator's release."
+        )
+    try:
+        role, address = variables[contract.ROLE], variables[contract.POD_ADDRESS]
+        count, first_rank, first_port = (
+            int(variables[name])
+            for name in (contract.PROCESSES, contract.FIRST_RANK, contract.HTTP_PORT)
+        )
+        devices = variables[contract.VISIBLE_DEVICES].split(",")
+    except KeyError as missing:
+        raise LaunchError(f"The pod lacks {missing}, which the operator sets.") from None
+    if len(devices) % count:
+        raise LaunchError(f"{len(devices)} devices cannot be shared among {count} processes.")
+    shared = dict(variables)
+    for name in contract.INTERFACE_VARIABLES:
+        shared[name] = variables.get(name) or _interface_holding(address)
+    command = _with_peer_addresses(command)
+    data_parallel = any(word.startswith("--data-parallel-address=") for word in command)
+    each = len(devices) // count
+    return [
+        Process(
+            name=f"{role} rank {first_rank + index}",
+            command=[
+                *command,
+                f"--port={first_port + index}",
+                *([f"--data-parallel-rank={first_rank + index}"] if data_parallel else []),
+            ],
+            environment={
+                **shared,
+                contract.VISIBLE_DEVICES: ",".join(devices[index * each : (index + 1) * each]),
+                "PYTHONUNBUFFERED": "1",
+            },
+        )
+        for index in range(count)
+    ]

@@ -1,0 +1,1 @@
+"""A Kubernetes cluster with emulated Ascend NPUs, on one Linux machine."""

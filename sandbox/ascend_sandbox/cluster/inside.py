@@ -1,0 +1,50 @@
+"""The process that runs the cluster, inside the sandbox's namespaces."""
+
+import asyncio
+import logging
+import os
+import sys
+import traceback
+from pathlib import Path
+
+from ascend_runtime.kube import Kube
+from ascend_sandbox.cluster import layout, relay
+from ascend_sandbox.cluster.control_plane import ControlPlane
+from ascend_sandbox.cluster.network import Network, node_address
+from ascend_sandbox.cluster.node.agent import start_node
+from ascend_sandbox.cluster.services import Services
+from ascend_sandbox.errors import SandboxError
+from ascend_sandbox.supply import software
+
+
+async def _run(files: layout.Layout) -> None:
+    network = Network()
+    await network.start()
+    async with await Kube.connect(files.inner_kubeconfig) as kube, asyncio.TaskGroup() as tasks:
+        await ControlPlane(files, software.tools_folder(), tasks).start(kube)
+        await Services().start(kube, tasks)
+        to_hub = relay.relaying_to(lambda _reader: relay.dial_file(files.hub_socket))
+        await asyncio.start_server(to_hub, layout.GATEWAY, layout.HUB_PORT)
+        await relay.open_door(files.door)
+        chips = files.settings().nodes
+        for index, chip in enumerate(chips):
+            name = f"{chip.lower()}-{chips[:index].count(chip)}"
+            await start_node(name, chip, node_address(index), files, kube, network, tasks)
+        files.ready.touch()
+
+
+def main() -> None:
+    logging.basicConfig(level=logging.INFO, format="%(asctime)s %(name)s %(message)s")
+    files = layout.Layout(Path(sys.argv[1]))
+    try:
+        asyncio.run(_run(files))
+    except* SandboxError as errors:
+        files.failure.write_text(str(errors.exceptions[0]))
+    except* Exception:
+        traceback.print_exc()
+    # The kernel ends every child with this process.
+    os._exit(1)
+
+
+if __name__ == "__main__":
+    main()

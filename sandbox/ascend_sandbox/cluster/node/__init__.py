@@ -1,0 +1,1 @@
+"""A node that runs each pod as processes, in place of kubelet and a container runtime."""

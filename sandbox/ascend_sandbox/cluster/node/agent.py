@@ -1,0 +1,94 @@
+"""Registers a node, keeps its lease, and starts and stops the pods bound to it."""
+
+import asyncio
+import contextlib
+import datetime
+from typing import NoReturn
+
+from ascend_runtime.kube import APPLY_PATCH, TRANSIENT_ERRORS, Kube, Object
+from ascend_sandbox.cluster.layout import Layout
+from ascend_sandbox.cluster.network import Network
+from ascend_sandbox.cluster.node import logs
+from ascend_sandbox.cluster.node.machine import NPU_RESOURCE, Machine, timestamp
+from ascend_sandbox.cluster.node.pod import Pod
+from ascend_sandbox.npu.settings import CHIPS
+from ascend_sandbox.supply import driver, software
+
+
+def _node(machine: Machine) -> Object:
+    """Labelled as MindCluster labels an Atlas server, and sized like one."""
+    labels = {
+        "kubernetes.io/hostname": machine.name,
+        "kubernetes.io/os": "linux",
+        "accelerator": "huawei-Ascend910",
+        "accelerator-type": machine.chip.accelerator_type,
+        "ascend-inference.dev/emulated": "true",
+    }
+    ready = {"type": "Ready", "status": "True", "lastHeartbeatTime": timestamp()}
+    devices = str(machine.chip.devices_per_node)
+    return {
+        "metadata": {"name": machine.name, "labels": labels},
+        "status": {
+            "capacity": {"cpu": "192", "memory": "2Ti", "pods": "1000", NPU_RESOURCE: devices},
+            "conditions": [ready],
+            "addresses": [{"type": "InternalIP", "address": machine.host.address}],
+            "daemonEndpoints": {"kubeletEndpoint": {"Port": logs.PORT}},
+            "nodeInfo": {"kubeletVersion": "sandbox", "operatingSystem": "linux"},
+        },
+    }
+
+
+async def _keep_lease(machine: Machine) -> NoReturn:
+    path = f"/apis/coordination.k8s.io/v1/namespaces/kube-node-lease/leases/{machine.name}"
+    while True:
+        now = datetime.datetime.now(datetime.UTC).strftime("%Y-%m-%dT%H:%M:%S.%fZ")
+        lease = {
+            "apiVersion": "coordination.k8s.io/v1",
+            "kind": "Lease",
+            "spec": {"holderIdentity": machine.name, "leaseDurationSeconds": 40, "renewTime": now},
+        }
+        with contextlib.suppress(*TRANSIENT_ERRORS):
+            await machine.kube.call("PATCH", path, lease, APPLY_PATCH, fieldManager="node")
+        await asyncio.sleep(10)
+
+
+async def start_node(
+    name: str,
+    chip: str,
+    address: str,
+    files: Layout,
+    kube: Kube,
+    network: Network,
+    tasks: asyncio.TaskGroup,
+) -> None:
+    machine = Machine(
+        name=name,
+        chip=CHIPS[chip],
+        folder=files.data / name,
+        host=await network.attach(address),
+        network=network,
+        kube=kube,
+        engine=software.engine(),
+        admit_only=files.settings().admit_only,
+        free_devices=set(range(CHIPS[chip].devices_per_node)),
+    )
+    driver.write(machine.driver)
+    (machine.own_files / "etc").mkdir(parents=True)
+    (machine.own_files / "etc/hccn.conf").write_text(
+        "".join(f"address_{device}={address}\n" for device in sorted(machine.free_devices))
+    )
+    pods: dict[str, Pod] = {}
+
+    def on_pods(bound: dict[str, Object]) -> None:
+        for uid, manifest in bound.items():
+            if uid not in pods:
+                pods[uid] = Pod(manifest, machine)
+                tasks.create_task(pods[uid].live())
+            pods[uid].update(manifest)
+        for uid in pods.keys() - bound.keys():
+            pods.pop(uid).update(None)
+
+    await logs.serve(await machine.host.listen(logs.PORT), files.pki, pods)
+    await kube.call("POST", "/api/v1/nodes", _node(machine))
+    tasks.create_task(_keep_lease(machine))
+    tasks.create_task(kube.follow("/api/v1/pods", on_pods, fieldSelector=f"spec.nodeName={name}"))

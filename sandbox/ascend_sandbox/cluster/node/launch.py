@@ -1,0 +1,114 @@
+"""Works out how one container starts: its image, variables, mounts, user and devices."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from ascend_runtime.kube import Object
+from ascend_sandbox.cluster import layout
+from ascend_sandbox.cluster.network import Host
+from ascend_sandbox.cluster.node.machine import Machine, NotYetError
+from ascend_sandbox.cluster.node.references import References, expand
+from ascend_sandbox.cluster.node.volumes import Volumes
+from ascend_sandbox.isolation.container import Launch
+from ascend_sandbox.npu.settings import NOTICES_VARIABLE
+from ascend_sandbox.supply import driver, images
+
+TERMINATION_FILE = "termination-log"
+NOTICES_FILE = "notices"
+_DRIVER = "/opt/emulated-npu/driver"
+_NOTICES = "/opt/emulated-npu/notices"
+
+
+@dataclass(frozen=True)
+class Surroundings:
+    """What the containers of one pod share."""
+
+    machine: Machine
+    host: Host
+    references: References
+    volumes: Volumes
+
+    @property
+    def pod(self) -> Object:
+        return self.references.pod
+
+
+def _system_files(around: Surroundings, hostname: str, uid: int, gid: int) -> dict[str, str]:
+    spec = around.pod["spec"]
+    # As under kubelet, a pod on the host's network must ask for the cluster's names.
+    cluster_names = spec["dnsPolicy"] == "ClusterFirstWithHostNet" or (
+        spec["dnsPolicy"] == "ClusterFirst" and not spec.get("hostNetwork")
+    )
+    search = (
+        f"search {around.references.namespace}.svc.cluster.local svc.cluster.local cluster.local"
+    )
+    resolver = f"nameserver {layout.GATEWAY}\n{search}\noptions ndots:5\n"
+    return {
+        "/etc/hosts": f"127.0.0.1 localhost\n{around.host.address} {hostname}\n",
+        "/etc/resolv.conf": resolver if cluster_names else "",
+        "/etc/nsswitch.conf": "passwd: files\ngroup: files\nhosts: files dns\n",
+        "/etc/passwd": f"{'user' if uid else 'root'}:x:{uid}:{gid}::/root:/bin/sh\n",
+    }
+
+
+async def prepare(spec: Object, devices: list[int], folder: Path, around: Surroundings) -> Launch:
+    machine, pod = around.machine, around.pod
+    image = images.resolve(spec["image"], machine.engine)
+    if image is None:
+        raise NotYetError(
+            "ErrImagePull",
+            f"The sandbox has only the images ascend-operator and ascend-runtime, not {spec['image']}",
+        )
+    security = pod["spec"].get("securityContext", {}) | spec.get("securityContext", {})
+    uid = security.get("runAsUser", image.uid)
+    gid = security.get("runAsGroup", image.uid)
+    if security.get("runAsNonRoot") and uid == 0:
+        raise NotYetError("CreateContainerConfigError", "runAsNonRoot is set, but the user is root")
+    hostname = pod["spec"].get("hostname") or pod["metadata"]["name"][:63]
+    if pod["spec"].get("hostNetwork"):
+        hostname = machine.name
+
+    declared = await around.references.variables(spec)
+    environment = {
+        "HOME": "/root",
+        "HOSTNAME": hostname,
+        "KUBERNETES_SERVICE_HOST": layout.API_SERVICE,
+        "KUBERNETES_SERVICE_PORT": "443",
+        **image.variables,
+        **declared,
+    }
+    mounts = [(str(source), point, True) for point, source in image.folders.items()]
+    mounts += await around.volumes.mounts(spec)
+
+    folder.mkdir(parents=True)
+    for path, text in _system_files(around, hostname, uid, gid).items():
+        (folder / Path(path).name).write_text(text)
+        mounts.append((str(folder / Path(path).name), path, True))
+    for name in (TERMINATION_FILE, NOTICES_FILE):
+        (folder / name).touch()
+    mounts.append((str(folder / TERMINATION_FILE), spec["terminationMessagePath"], False))
+
+    # An image's own packages stay importable whatever path the pod sets.
+    search_path = [declared.get("PYTHONPATH"), image.variables.get("PYTHONPATH")]
+    if devices:
+        mounts += [
+            (str(machine.driver), _DRIVER, True),
+            (str(folder / NOTICES_FILE), _NOTICES, False),
+        ]
+        environment |= driver.variables(machine.engine, machine.chip.name, devices)
+        environment[NOTICES_VARIABLE] = _NOTICES
+        search_path.append(_DRIVER)
+    environment["PYTHONPATH"] = ":".join(filter(None, search_path))
+
+    return Launch(
+        folder=str(folder),
+        command=[expand(word, declared) for word in (*spec["command"], *spec.get("args", ()))],
+        environment=environment,
+        working_dir=spec.get("workingDir", "/"),
+        hostname=hostname,
+        network_fd=around.host.fd,
+        mounts=mounts,
+        uid=uid,
+        gid=gid,
+        read_only_root=security.get("readOnlyRootFilesystem", False),
+    )

@@ -1,0 +1,1 @@
+"""Linux namespaces, with no root and no container runtime. Standard library only."""

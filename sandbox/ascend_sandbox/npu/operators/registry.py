@@ -1,0 +1,84 @@
+"""Binds models to schemas, so that an unmodelled operator or option raises by name."""
+
+import inspect
+from collections.abc import Callable
+from types import ModuleType
+from typing import Any, TypeVar
+
+import torch
+
+from ascend_sandbox.npu import schemas
+from ascend_sandbox.npu.modules import NotEmulatedError, refusing
+
+Model = TypeVar("Model", bound=Callable[..., Any])
+
+MODELS: dict[tuple[str, str], Callable[..., Any]] = {}
+# torch drops a library's operators when the library object is collected.
+_libraries: list[Any] = []
+
+
+def models(namespace: str) -> Callable[[Model], Model]:
+    """Declare a function the model of the operator of its name.
+
+    Its parameters carry the schema's names; those it leaves out are unmodelled.
+    """
+
+    def declare(model: Model) -> Model:
+        MODELS[namespace, model.__name__] = model
+        return model
+
+    return declare
+
+
+class UnmodelledValueError(Exception):
+    """Raised by a model; the registry adds the operator's name."""
+
+
+def require(option: str, value: Any, *modelled: Any) -> None:
+    if value not in modelled:
+        raise UnmodelledValueError(f"{option}={value!r}")
+
+
+def _kernel(name: str, schema: Any, model: Callable[..., Any]) -> Callable[..., Any]:
+    order = [argument.name for argument in schema.arguments]
+    defaults = {a.name: a.default_value for a in schema.arguments if a.has_default_value()}
+    modelled = list(inspect.signature(model).parameters)
+    if unknown := set(modelled) - set(order):
+        raise TypeError(f"The model of {name} takes {sorted(unknown)}, which its schema lacks")
+    modelled_defaults = {option: defaults[option] for option in modelled if option in defaults}
+
+    def kernel(*args: Any, **kwargs: Any) -> Any:
+        given = dict(zip(order, args, strict=False), **kwargs)
+        for option in given.keys() - modelled:
+            value = given.pop(option)
+            if (
+                isinstance(value, torch.Tensor)
+                or option not in defaults
+                or value != defaults[option]
+            ):
+                raise NotEmulatedError(f"Option {option} of {name}")
+        try:
+            return model(**(modelled_defaults | given))
+        except UnmodelledValueError as error:
+            raise NotEmulatedError(f"{name} with {error}") from None
+
+    return kernel
+
+
+def register_all(torch_npu: ModuleType) -> None:
+    known = schemas.load().namespaces
+    if stray := [key for key in MODELS if key[1] not in known[key[0]]]:
+        raise TypeError(f"Upstream has no schema for {stray}")
+    for namespace, operators in known.items():
+        library = torch.library.Library(namespace, "FRAGMENT")
+        _libraries.append(library)
+        for operator, schema in operators.items():
+            name = f"{namespace}::{operator}"
+            model = MODELS.get((namespace, operator))
+            library.define(schema)
+            kernel = (
+                _kernel(name, torch._C.parse_schema(schema), model) if model else refusing(name)
+            )
+            library.impl(operator, kernel, "CompositeExplicitAutograd")
+            if namespace != "_C_ascend":
+                setattr(torch_npu, operator, getattr(getattr(torch.ops, namespace), operator))

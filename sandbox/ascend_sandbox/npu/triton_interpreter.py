@@ -1,0 +1,69 @@
+"""Triton kernels run in Triton's own interpreter, taught the Ascend dialect."""
+
+import os
+from types import ModuleType, SimpleNamespace
+from typing import Any
+
+import torch
+import wrapt
+
+from ascend_sandbox.npu.device import CORES
+from ascend_sandbox.npu.modules import refusing
+from ascend_sandbox.npu.triton_shortcuts import SHORTCUTS
+
+
+class _Driver:
+    utils = SimpleNamespace(
+        get_device_properties=lambda device: {"num_aicore": CORES, "num_vectorcore": CORES}
+    )
+
+    @staticmethod
+    def is_active() -> bool:
+        return True
+
+
+def _launch(interpret: Any, executor: Any, args: Any, kwargs: Any) -> None:
+    with torch._C.DisableTorchFunction():
+        shortcut = SHORTCUTS.get(executor.fn.__name__)
+        if shortcut is None or not shortcut(
+            SimpleNamespace(**dict(zip(executor.arg_names, args, strict=False)), **kwargs)
+        ):
+            interpret(*args, **kwargs)
+
+
+def _adapt(triton: ModuleType) -> None:
+    import triton.language as tl
+    from triton.language.semantic import TritonSemantic
+    from triton.runtime import interpreter
+
+    triton.backends.backends["ascend"] = SimpleNamespace(driver=_Driver, compiler=None)
+    triton.runtime.driver.set_active(_Driver())
+    for name in ("insert_slice", "extract_slice", "get_element"):
+        setattr(tl, name, refusing(f"triton.language.{name}"))
+
+    # Ascend's compiler takes blocks of any size, not only powers of two.
+    def arange(semantic: Any, start: int, end: int, *, ret_ty: Any = None) -> Any:
+        block = ret_ty or tl.block_type(tl.int32, [end - start])
+        builder = semantic.builder
+        return semantic.make_tensor(
+            builder.create_make_range(block.to_ir(builder), start, end), block
+        )
+
+    TritonSemantic.arange = arange
+    triton._utils.is_power_of_two = lambda size: True
+
+    # The interpreter gives a comparison its operands' type, which breaks `mask & (x != 0)`.
+    def label_comparisons(operate: Any, _builder: Any, args: Any, kwargs: Any) -> Any:
+        result = operate(*args, **kwargs)
+        return (
+            interpreter.TensorHandle(result.data, tl.int1) if result.data.dtype == bool else result
+        )
+
+    wrapt.wrap_function_wrapper(interpreter, "InterpreterBuilder.binary_op", label_comparisons)
+    wrapt.wrap_function_wrapper(interpreter, "GridExecutor.__call__", _launch)
+
+
+def install() -> None:
+    os.environ["TRITON_INTERPRET"] = "1"
+    os.environ["TORCHDYNAMO_DISABLE"] = "1"
+    wrapt.register_post_import_hook(_adapt, "triton")

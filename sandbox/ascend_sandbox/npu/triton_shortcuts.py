@@ -1,0 +1,47 @@
+"""torch versions of the kernels that dominate an interpreted step.
+
+Each takes the kernel's arguments and returns False for a case it leaves to
+the interpreter. Tests hold each to the kernel that it replaces.
+"""
+
+from collections.abc import Callable
+from types import SimpleNamespace
+from typing import Final
+
+
+def _rotary_embedding(call: SimpleNamespace) -> bool:
+    if not call.USE_COS_SIN:
+        return False
+    cos, sin = call.cos_sin_ptr[call.pos_ptr].float().unsqueeze(1).chunk(2, dim=-1)
+    for heads in (call.q_ptr, call.k_ptr):
+        rotary = heads[..., : call.rope_dim]
+        if call.IS_NEOX_STYLE:
+            first, second = rotary.chunk(2, dim=-1)
+        else:
+            first, second = rotary[..., 0::2], rotary[..., 1::2]
+        rotated_first = first * cos - second * sin
+        second.copy_(second * cos + first * sin)
+        first.copy_(rotated_first)
+    return True
+
+
+def _all_greedy(call: SimpleNamespace) -> bool:
+    return not call.temp_ptr[call.expanded_idx_mapping_ptr.long()].any()
+
+
+def _skip_greedy_masses(call: SimpleNamespace) -> bool:
+    return call.logits_cache_ptr is None and _all_greedy(call)
+
+
+def _sample_greedily(call: SimpleNamespace) -> bool:
+    if not _all_greedy(call):
+        return False
+    call.sampled_ptr.copy_(call.logits_ptr.argmax(dim=-1))
+    return True
+
+
+SHORTCUTS: Final[dict[str, Callable[[SimpleNamespace], bool]]] = {
+    "_triton_rope": _rotary_embedding,
+    "_categorical_prepare_mass_kernel": _skip_greedy_masses,
+    "_categorical_sample_kernel": _sample_greedily,
+}

@@ -1,0 +1,40 @@
+"""Runs one command on the emulated NPU, with no cluster: for engine tests and benchmarks."""
+
+import os
+import signal
+import subprocess
+import tempfile
+from pathlib import Path
+
+from ascend_sandbox.isolation.enclose import check_permitted, enclosed
+from ascend_sandbox.npu.settings import CHIPS
+from ascend_sandbox.supply import cache, driver, images, software
+
+
+def run(command: list[str], *, chip: str, progress: cache.Progress) -> int:
+    check_permitted()
+    engine = software.ensure_engine(progress)
+    with tempfile.TemporaryDirectory(prefix="ais-") as name:
+        scratch = Path(name)
+        code = driver.write(scratch / "code")
+        for package in images.ENGINE_PACKAGES:
+            (code / package).symlink_to(images.package_folder(package))
+        environment = {
+            **os.environ,
+            **images.engine_variables(engine, chip),
+            **driver.variables(engine, chip, list(range(CHIPS[chip].devices_per_node))),
+            "AIS_CACHE_DIR": str(cache.root()),
+            "HOME": name,  # vllm-ascend writes logs and settings there
+            "PYTHONPATH": str(code),
+            "GLOO_SOCKET_IFNAME": "lo",
+            "VLLM_HOST_IP": "127.0.0.1",
+            "VLLM_CACHE_ROOT": str(cache.root() / "vllm"),
+            "HF_HUB_CACHE": str(cache.hub()),
+            "HF_HUB_OFFLINE": "1",
+        }
+        # Ctrl-C reaches the command from the terminal; we wait for it to end.
+        previous = signal.signal(signal.SIGINT, lambda *_: None)
+        try:
+            return subprocess.run(enclosed(command), env=environment, check=False).returncode
+        finally:
+            signal.signal(signal.SIGINT, previous)

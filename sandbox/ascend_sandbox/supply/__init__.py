@@ -1,0 +1,1 @@
+"""Everything the sandbox downloads or builds, kept in one cache folder."""

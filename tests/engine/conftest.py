@@ -1,0 +1,19 @@
+"""These tests run on the emulated NPU: `aisctl sandbox run -- pytest tests/engine`."""
+
+import os
+import sys
+
+import pytest
+
+from ascend_sandbox.npu import settings
+from tests.support.oracle import Oracle
+
+os.environ[settings.POISON_VARIABLE] = "1"
+os.environ["VLLM_USE_V2_MODEL_RUNNER"] = "1"
+
+
+@pytest.fixture(scope="session")
+def oracle():
+    running = Oracle(sys.executable)
+    yield running
+    running.close()

@@ -1,0 +1,268 @@
+"""A decode instance and its FFN ranks as processes, forked so that vLLM is imported only once.
+
+vllm-ascend keeps its configuration in globals, so the calling process never makes one.
+"""
+
+import asyncio
+import contextlib
+import itertools
+import multiprocessing
+import os
+import signal
+import sys
+import tempfile
+import uuid
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from vllm import SamplingParams
+from vllm.engine.arg_utils import AsyncEngineArgs
+from vllm.plugins import load_general_plugins
+from vllm.v1.engine.async_llm import AsyncLLM
+
+from ascend_runtime import contract
+from ascend_runtime.afd import ffn
+
+load_general_plugins()
+import vllm_ascend.worker.worker  # noqa: E402, F401
+
+ports = itertools.count(3000, 100)
+_fork = multiprocessing.get_context("fork")
+
+
+@dataclass(frozen=True)
+class Layout:
+    model: Path
+    data: int = 1
+    tensor: int = 1
+    ffn: int = 1
+    dbo: bool = True
+    connector: str = "P2P"
+    timeout: float = 120
+    batch_tokens: int = 320
+    engine: dict = field(default_factory=dict)
+    ffn_flags: tuple = ()
+    # Pins attention to the first core and the FFN to the second.
+    cores: tuple = ()
+
+
+@dataclass(frozen=True)
+class Request:
+    prompt: list
+    count: int
+    rank: int = 0
+    # Arrives once the workload has produced this many tokens; equal values arrive in one step.
+    after: int = 0
+    abort_after: int | None = None
+
+
+@dataclass
+class Result:
+    tokens: list = field(default_factory=list)
+    logprobs: list = field(default_factory=list)
+    error: str | None = None
+
+
+class _Engine:
+    """The front end, in a process of its own."""
+
+    def __init__(self, arguments):
+        self.llm = AsyncLLM.from_engine_args(AsyncEngineArgs(**arguments))
+        self.data_parallel = arguments.get("data_parallel_size", 1) > 1
+
+    async def rpc(self, method, *args):
+        return await self.llm.collective_rpc(method, args=args)
+
+    async def call(self, method):
+        return await getattr(self.llm, method)()
+
+    async def generate(self, requests):
+        results = [Result() for _ in requests]
+        tasks = []
+        for after in sorted({request.after for request in requests}):
+            while sum(len(r.tokens) for r in results) < after and not all(t.done() for t in tasks):
+                await asyncio.sleep(0.005)
+            arriving = [
+                pair for pair in zip(requests, results, strict=True) if pair[0].after == after
+            ]
+            if len(arriving) > 1:
+                await self.llm.pause_generation(mode="keep", clear_cache=False)
+            tasks += [asyncio.create_task(self._one(*pair)) for pair in arriving]
+            if len(arriving) > 1:
+                await asyncio.sleep(0.05)
+                await self.llm.resume_generation()
+        await asyncio.gather(*tasks)
+        return results
+
+    async def _one(self, request, result):
+        name = uuid.uuid4().hex
+        greedy = SamplingParams(
+            temperature=0, max_tokens=request.count, ignore_eos=True, logprobs=0
+        )
+        rank = request.rank if self.data_parallel else None
+        try:
+            prompt = {"prompt_token_ids": request.prompt}
+            async for output in self.llm.generate(prompt, greedy, name, data_parallel_rank=rank):
+                (choice,) = output.outputs
+                result.tokens = list(choice.token_ids)
+                result.logprobs = [
+                    step[token].logprob
+                    for token, step in zip(result.tokens, choice.logprobs, strict=True)
+                ]
+                if request.abort_after and len(result.tokens) >= request.abort_after:
+                    await self.llm.abort(name)
+                    return
+        except Exception as error:
+            result.error = type(error).__name__
+
+
+def _serve_engine(arguments, pipe):
+    async def serve():
+        engine = _Engine(arguments)
+        pipe.send("started")
+        while call := await asyncio.to_thread(pipe.recv):
+            pipe.send(await getattr(engine, call[0])(*call[1:]))
+        engine.llm.shutdown()
+
+    asyncio.run(serve())
+
+
+class Processes:
+    """Forked processes with a log each, all ended on leaving."""
+
+    def __init__(self):
+        self.folder = Path(tempfile.mkdtemp())
+        self._started = []
+
+    def fork(self, name, variables, cores, work, *args):
+        def run():
+            os.setpgid(0, 0)
+            os.environ.update(variables)
+            if cores:
+                os.sched_setaffinity(0, cores)
+            log = os.open(self.folder / name, os.O_WRONLY | os.O_CREAT | os.O_APPEND)
+            os.dup2(log, 1)
+            os.dup2(log, 2)
+            sys.stdout, sys.stderr = (open(fd, "w", buffering=1) for fd in (1, 2))  # noqa: SIM115
+            os._exit(work(*args) or 0)
+
+        self._started.append(_fork.Process(target=run))
+        self._started[-1].start()
+        return self._started[-1]
+
+    def start_engine(self, arguments, variables, cores=()):
+        self._pipe, theirs = _fork.Pipe()
+        self.engine = self.fork("engine", variables, cores, _serve_engine, arguments, theirs)
+        theirs.close()
+
+    def wait_until_started(self):
+        self._reply()
+        return self
+
+    def log(self, name):
+        return (self.folder / name).read_text()
+
+    def cause(self, name):
+        lines = self.log(name).splitlines()
+        return next(
+            line.split(contract.FATAL_PREFIX)[1] for line in lines if contract.FATAL_PREFIX in line
+        )
+
+    def _reply(self):
+        while not self._pipe.poll(0.2):
+            assert self.engine.is_alive(), self.log("engine")[-6000:]
+        try:
+            return self._pipe.recv()
+        except EOFError:
+            raise AssertionError(self.log("engine")[-6000:]) from None
+
+    def _call(self, *call):
+        self._pipe.send(call)
+        return self._reply()
+
+    def generate(self, requests):
+        return self._call("generate", requests)
+
+    def rpc(self, method, *args):
+        """Runs on every worker; answers with those of the first data-parallel rank."""
+        return self._call("rpc", method, *args)
+
+    def call(self, method):
+        return self._call("call", method)
+
+    def shut_down_engine(self):
+        self._pipe.send(None)
+        self.engine.join(60)
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_exception):
+        for process in self._started:
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(process.pid, signal.SIGKILL)
+            process.join()
+
+
+def engine_arguments(model, **more):
+    return {
+        "model": str(model),
+        "dtype": "float32",
+        "enforce_eager": True,
+        "max_model_len": 1024,
+        "max_num_seqs": 16,
+        "max_num_batched_tokens": 320,
+        "skip_tokenizer_init": True,
+        "disable_log_stats": True,
+        **more,
+    }
+
+
+class Instance(Processes):
+    def __init__(self, layout, worker="tests.engine.probe_worker.ProbeWorker"):
+        super().__init__()
+        self.layout, self.port = layout, next(ports)
+        attention = layout.data * layout.tensor
+        variables = {
+            contract.ATTENTION_RANKS: str(attention),
+            contract.FFN_RANKS: str(layout.ffn),
+            contract.FFN_HOSTS: "127.0.0.1",
+            contract.AFD_CONNECTOR: layout.connector,
+            contract.AFD_PORT: str(self.port),
+            contract.AFD_METRICS_PORT: str(self.port + 20),
+            contract.AFD_TIMEOUT: str(layout.timeout),
+        }
+        if layout.dbo:
+            variables |= {contract.DBO_DECODE_THRESHOLD: "2", contract.DBO_PREFILL_THRESHOLD: "2"}
+        self.ffn = [
+            self.fork(f"ffn-{rank}", variables, layout.cores[1:], ffn.run, self._ffn_flags(rank))
+            for rank in range(layout.ffn)
+        ]
+        arguments = engine_arguments(
+            layout.model,
+            worker_cls=worker,
+            max_num_batched_tokens=layout.batch_tokens,
+            data_parallel_size=layout.data,
+            tensor_parallel_size=layout.tensor,
+        )
+        self.start_engine(arguments | layout.engine, variables, layout.cores[:1])
+
+    def _ffn_flags(self, rank):
+        layout = self.layout
+        flags = [
+            str(layout.model),
+            "--dtype=float32",
+            "--enforce-eager",
+            "--max-model-len=1024",
+            f"--max-num-batched-tokens={layout.batch_tokens * layout.data // layout.ffn}",
+            f"--port={self.port + 40 + rank}",
+        ]
+        if layout.ffn > 1:
+            flags += [
+                "--enable-expert-parallel",
+                f"--data-parallel-size={layout.ffn}",
+                f"--data-parallel-rank={rank}",
+                "--data-parallel-address=127.0.0.1",
+                f"--data-parallel-rpc-port={self.port + 60}",
+            ]
+        return [*flags, *layout.ffn_flags]

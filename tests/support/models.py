@@ -1,0 +1,23 @@
+"""The folder of test models, made once and kept in the cache."""
+
+import subprocess
+from pathlib import Path
+
+from ascend_sandbox.supply import cache, software
+
+SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+RECIPE = Path(__file__).with_name("make_models.py")
+
+
+def folder():
+    def build(target):
+        from ascend_sandbox.supply import models
+
+        python = software.ensure_engine(print).python
+        subprocess.run([python, "-I", RECIPE, models.ensure(SMOL), target], check=True)
+
+    return cache.ensure(cache.entry("test-models", RECIPE), build)
+
+
+if __name__ == "__main__":
+    folder()
