@@ -1,0 +1,1 @@
+"""The OpenAI-compatible front of a service: prefill, then decode, then relay."""

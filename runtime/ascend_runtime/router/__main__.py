@@ -1,0 +1,34 @@
+"""Route to the pods of one service, as the Kubernetes API reports them."""
+
+import logging
+import sys
+from functools import partial
+
+import uvloop
+
+from ascend_runtime import contract
+from ascend_runtime.kube import Kube, NoClusterError, path_of
+from ascend_runtime.router.server import serve
+from ascend_runtime.router.settings import Settings, parse_settings
+
+
+async def route_service(settings: Settings) -> None:
+    async with await Kube.connect() as kube:
+        pods = path_of("v1", "Pod", kube.namespace)
+        selector = f"{contract.SERVICE_LABEL}={settings.service}"
+        await serve(settings, partial(kube.follow, pods, labelSelector=selector))
+
+
+def main() -> None:
+    settings = parse_settings(sys.argv[1:])
+    logging.basicConfig(level=logging.INFO, format="%(asctime)s %(levelname)s %(message)s")
+    try:
+        uvloop.run(route_service(settings))
+    except NoClusterError as error:
+        sys.exit(f"The router found no cluster ({error}). Run it in a pod, or set KUBECONFIG.")
+    except OSError as error:
+        sys.exit(f"The router cannot run: {error}")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,133 @@
+"""Choose ranks by load and shared prefix, and count requests against them."""
+
+import time
+from collections import OrderedDict
+from collections.abc import Collection
+from itertools import count
+from operator import attrgetter
+from weakref import WeakKeyDictionary
+
+from ascend_runtime.router.fleet import Fleet, Rank
+
+# Prefixes are compared at these lengths: each a quarter longer, so a long prompt costs few hashes.
+_PREFIX_LENGTHS = [int(128 * 1.25**step) for step in range(40)]
+_PREFIXES_PER_RANK = 4096
+# A prompt of this size adds as much load as one more request, until it has been computed.
+_PROMPT_BYTES_PER_REQUEST = 16384
+# A rank keeps its prefixes up to this much load, relative to the least loaded one.
+_AFFINITY_FACTOR, _AFFINITY_SLACK = 1.25, 2
+_SUSPECT_SECONDS = 5
+
+_by_load = attrgetter("load", "last_chosen")
+
+
+def prefix_hashes(prompt: bytes) -> list[int]:
+    hashes, start, running = [], 0, 0
+    for end in _PREFIX_LENGTHS:
+        if end > len(prompt):
+            break
+        running = hash((running, prompt[start:end]))
+        hashes.append(running)
+        start = end
+    return hashes
+
+
+class Claim:
+    """A request counted against a rank, from the moment of choosing it."""
+
+    def __init__(self, rank: Rank, load: int) -> None:
+        self.rank = rank
+        self._load = load
+        rank.requests += 1
+        rank.load += load
+
+    def prompt_computed(self) -> None:
+        if self._load:
+            self.rank.load -= self._load - 1
+            self._load = 1
+
+    def release(self) -> None:
+        if self._load:
+            self.rank.requests -= 1
+            self.rank.load -= self._load
+            self._load = 0
+
+
+def suspect(rank: Rank) -> None:
+    """A failing rank holds no requests, so load alone would send it all of them."""
+    rank.suspect_until = time.monotonic() + _SUSPECT_SECONDS
+
+
+def _healthiest(ranks: list[Rank], failed: Collection[Rank]) -> list[Rank]:
+    now = time.monotonic()
+    untried = [rank for rank in ranks if rank not in failed] if failed else ranks
+    return [rank for rank in untried if rank.suspect_until <= now] or untried or ranks
+
+
+class Balancer:
+    """No method awaits, so a drain query can never fall between choosing and counting."""
+
+    def __init__(self, fleet: Fleet) -> None:
+        self._fleet = fleet
+        self._turns = count(1)
+        self._prefixes: WeakKeyDictionary[Rank, OrderedDict[int, None]] = WeakKeyDictionary()
+
+    def claim_path(
+        self, prompt: bytes, failed: Collection[Rank]
+    ) -> tuple[Claim | None, Claim] | None:
+        """Claim a prefill and a decode rank that pair, or a decode rank that needs no prefill."""
+        decoders: list[Rank] = []
+        second_choice: list[Rank] = []
+        for pairing, pool in self._fleet.pools.items():
+            if pairing is None:
+                decoders += pool.decode
+            elif pool.prefill:
+                exhausted = all(rank in failed for rank in pool.prefill)
+                (second_choice if exhausted else decoders).extend(pool.decode)
+        decoders = _healthiest(decoders or second_choice, failed)
+        if not decoders:
+            return None
+        decode = min(decoders, key=_by_load)
+        if decode.pairing is None:
+            return None, self._claim_for_prompt([r for r in decoders if r.pairing is None], prompt)
+        prefills = _healthiest(self._fleet.pools[decode.pairing].prefill, failed)
+        return self._claim_for_prompt(prefills, prompt), self._claim(decode)
+
+    def claim_decode(self, failed: Collection[Rank], prompt: bytes = b"") -> Claim | None:
+        """Claim any decode rank, to work alone."""
+        decoders = _healthiest(self._fleet.routable_ranks("decode"), failed)
+        return self._claim_for_prompt(decoders, prompt) if decoders else None
+
+    def claim_substitute(self, decode: Rank, failed: Collection[Rank]) -> Claim | None:
+        """Claim another decode rank that can pull the KV meant for this one."""
+        pool = self._fleet.pools.get(decode.pairing)
+        others = [rank for rank in pool.decode if rank not in failed] if pool else []
+        return self._claim(min(_healthiest(others, ()), key=_by_load)) if others else None
+
+    def _claim(self, rank: Rank, load: int = 1) -> Claim:
+        rank.last_chosen = next(self._turns)
+        return Claim(rank, load)
+
+    def _claim_for_prompt(self, ranks: list[Rank], prompt: bytes) -> Claim:
+        chosen = min(ranks, key=_by_load)
+        if hashes := prefix_hashes(prompt):
+            limit = chosen.load * _AFFINITY_FACTOR + _AFFINITY_SLACK
+            chosen = self._longest_match([r for r in ranks if r.load <= limit], hashes) or chosen
+            self._remember(chosen, hashes)
+        return self._claim(chosen, 1 + len(prompt) // _PROMPT_BYTES_PER_REQUEST)
+
+    def _longest_match(self, ranks: list[Rank], hashes: list[int]) -> Rank | None:
+        seen = [(rank, self._prefixes.get(rank, ())) for rank in ranks]
+        # Sharing only a sliver of the prompt saves too little to outweigh load.
+        for prefix in reversed(hashes[-10:]):
+            if holders := [rank for rank, prefixes in seen if prefix in prefixes]:
+                return min(holders, key=_by_load)
+        return None
+
+    def _remember(self, rank: Rank, hashes: list[int]) -> None:
+        prefixes = self._prefixes.setdefault(rank, OrderedDict())
+        for prefix in hashes:
+            prefixes[prefix] = None
+            prefixes.move_to_end(prefix)
+        while len(prefixes) > _PREFIXES_PER_RANK:
+            prefixes.popitem(last=False)
