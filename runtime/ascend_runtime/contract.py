@@ -17,7 +17,10 @@ ROLE_LABEL: Final = f"{GROUP}/role"
 INSTANCE_LABEL: Final = f"{GROUP}/instance"
 # Counts an instance's starts. Pods of two epochs never work together.
 EPOCH_LABEL: Final = f"{GROUP}/epoch"
-REVISION_LABEL: Final = f"{GROUP}/revision"
+# A pod's number within its role and instance.
+MEMBER_LABEL: Final = f"{GROUP}/member"
+# A hash of all that the instance's pods were made from.
+TEMPLATE_LABEL: Final = f"{GROUP}/template"
 # A prefill and a decode pod can exchange KV if this is equal. Absent without a prefill role.
 PAIRING_LABEL: Final = f"{GROUP}/pairing"
 # How many pods the instance has; it takes requests only when all are ready.
@@ -25,12 +28,21 @@ INSTANCE_SIZE_ANNOTATION: Final = f"{GROUP}/instance-size"
 # The ports on which this pod takes requests, comma-separated.
 HTTP_PORTS_ANNOTATION: Final = f"{GROUP}/http-ports"
 
+API_KEY: Final = "AIS_API_KEY"
+
 # Read by the launcher.
 CONTRACT: Final = "AIS_CONTRACT"
 ROLE: Final = "AIS_ROLE"
 PROCESSES: Final = "AIS_PROCESSES"
 FIRST_RANK: Final = "AIS_FIRST_RANK"
 HTTP_PORT: Final = "AIS_HTTP_PORT"
+HEALTH_PORT: Final = "AIS_HEALTH_PORT"
+# "instance/epoch", and where the routers say whether they still use it.
+INSTANCE: Final = "AIS_INSTANCE"
+ROUTERS: Final = "AIS_ROUTERS"
+DRAIN_SECONDS: Final = "AIS_DRAIN_SECONDS"
+STALL_SECONDS: Final = "AIS_STALL_SECONDS"
+ACCELERATOR: Final = "AIS_ACCELERATOR"
 VISIBLE_DEVICES: Final = "ASCEND_RT_VISIBLE_DEVICES"
 POD_ADDRESS: Final = "VLLM_HOST_IP"
 INTERFACE_VARIABLES: Final = ("GLOO_SOCKET_IFNAME", "HCCL_SOCKET_IFNAME", "TP_SOCKET_IFNAME")
@@ -48,6 +60,8 @@ DBO_PREFILL_THRESHOLD: Final = "AIS_DBO_PREFILL_TOKEN_THRESHOLD"
 # An FFN rank listens on one port for control and on the next for the HCCL rendezvous.
 AFD_PORTS_PER_RANK: Final = 2
 
+SAMPLER: Final = "AIS_SAMPLER"
+SAMPLER_WORKER: Final = "ascend_runtime.ops.sampler_worker.SamplerWorker"
 ATTENTION_WORKER: Final = "ascend_runtime.afd.attention_worker.AttentionWorker"
 FFN_COMMAND: Final = ("python3", "-m", "ascend_runtime.afd.ffn")
 # Every layer of these ends in one `mlp(hidden_states)` call, which can move to another pod.

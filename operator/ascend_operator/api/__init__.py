@@ -1,0 +1,1 @@
+"""The custom resources and the site settings: the one source of `crds/` and the field reference."""

@@ -1,0 +1,253 @@
+"""The spec of an AscendInferenceService. Descriptions are written for `kubectl explain`."""
+
+from typing import Annotated, Final, Literal
+
+from pydantic import Field
+
+from ascend_operator.api.base import DNS_LABEL, Model, Object
+
+Accelerator = Literal["A2", "A3", "A5", "310P"]
+GraphMode = Literal["Eager", "FullDecodeOnly"]
+
+MAX_REPLICAS: Final = 256
+MAX_DEVICES_PER_ROLE: Final = 512
+
+Replicas = Annotated[int, Field(ge=0, le=MAX_REPLICAS)]
+Degree = Annotated[int, Field(ge=1, le=MAX_DEVICES_PER_ROLE)]
+Seconds = Annotated[int, Field(ge=0, le=86400)]
+Name = Annotated[str, Field(min_length=1, max_length=253)]
+Uri = Annotated[str, Field(min_length=1, max_length=1024)]
+
+
+class SecretKey(Model):
+    name: Name
+    """A Secret in the service's namespace."""
+    key: Name
+    """The key in that Secret."""
+
+
+class ModelSource(Model):
+    uri: Uri
+    """Where the weights are: hf://org/name[@revision], modelscope://org/name[@revision],
+    pvc://claim/path or hostpath:///path."""
+    served_name: Name | None = None
+    """The model name that clients ask for. Default: the resource's name."""
+    max_length: Annotated[int, Field(ge=1, le=2**26)] | None = None
+    """The longest request in tokens, prompt and answer together. Default: the model's limit."""
+    dtype: Literal["bfloat16", "float16", "float32"] | None = None
+    """The type of weights and activations. Default: the model's."""
+    quantization: Name | None = None
+    """The quantisation method, such as "ascend" for ModelSlim checkpoints. Default: the model's."""
+    trust_remote_code: bool = False
+    """Let the engine run Python code that ships with the model."""
+    draft_uri: Uri | None = None
+    """A draft model for speculative decoding, in the forms of uri. It becomes the "model" of
+    each role's --speculative-config."""
+    token_secret: SecretKey | None = None
+    """The hub token for a gated or private model."""
+
+
+class Parallelism(Model):
+    data: Degree = 1
+    """Data-parallel ranks in one instance. For mixture-of-experts models; scale a dense model
+    with replicas."""
+    tensor: Degree = 1
+    """Devices that share each layer."""
+    pipeline: Degree = 1
+    """Stages that share the layers."""
+    expert: bool = False
+    """Spread whole experts over the data and tensor ranks."""
+    prefill_context: Degree = 1
+    """Devices that share a long prompt. Multiplies the device count."""
+    decode_context: Degree = 1
+    """Tensor ranks that share a request's KV cache. Takes no further devices."""
+
+    @property
+    def devices_per_rank(self) -> int:
+        return self.tensor * self.pipeline * self.prefill_context
+
+    @property
+    def devices(self) -> int:
+        return self.data * self.devices_per_rank
+
+
+class Variable(Model):
+    name: Name
+    """The variable's name."""
+    value: Annotated[str, Field(max_length=32768)] | None = None
+    """Its value, taken literally: $(NAME) is not expanded."""
+    value_from: Object | None = None
+    """A source for the value, as in a container's env."""
+
+
+class Engine(Model):
+    parallelism: Parallelism = Field(default_factory=Parallelism)
+    """How one instance is spread over devices. Pods, ranks and ports all follow from it."""
+    args: Annotated[list[Annotated[str, Field(max_length=32768)]], Field(max_length=256)] = Field(
+        default_factory=list
+    )
+    """Further vLLM flags, one word to an item, in any spelling that vLLM takes."""
+    env: Annotated[list[Variable], Field(max_length=256)] = Field(default_factory=list)
+    """Further environment variables."""
+    pod_template: Object = Field(default_factory=dict)
+    """Pod metadata and spec, merged over the rendered pod. Its container is named "engine"."""
+
+
+class Role(Engine):
+    replicas: Replicas | None = None
+    """How many instances run. Leave it out to start with 1 and scale the AscendInferenceRole."""
+    graph_mode: GraphMode | None = None
+    """Default: FullDecodeOnly on a decode role without ffn, and Eager elsewhere."""
+
+
+class Dbo(Model):
+    enabled: bool = False
+    """Split each step in two, so that attention and FFN devices work at once. Needs ffn."""
+    decode_token_threshold: Annotated[int, Field(ge=2, le=2**20)] = 32
+    """The fewest tokens at which a step of decodes alone is split."""
+    prefill_token_threshold: Annotated[int, Field(ge=2, le=2**20)] = 512
+    """The fewest tokens at which any other step is split."""
+
+
+class Decode(Role):
+    dbo: Dbo = Field(default_factory=Dbo)
+    """Dual-batch overlap."""
+
+
+class Ffn(Engine):
+    connector: Literal["P2P", "CAMP2P"] = "P2P"
+    """How rows travel: P2P by HCCL send and receive, CAMP2P by AscendC kernels on A3."""
+    timeout_seconds: Annotated[int, Field(ge=5, le=86400)] = 120
+    """How long a peer may be silent, or one layer take, before the instance fails."""
+
+
+class KvTransfer(Model):
+    mode: Literal["D2D", "D2H"] = "D2D"
+    """D2D pulls KV from device to device. D2H pulls it through decode's host memory."""
+    connector: Name | None = None
+    """Another of vllm-ascend's pull connectors. Sizes and ports are still derived."""
+    extra_config: Object = Field(default_factory=dict)
+    """Further keys for the connector's kv_connector_extra_config."""
+
+
+class RouterService(Model):
+    type: Literal["ClusterIP", "NodePort", "LoadBalancer"] = "ClusterIP"
+    """The Service's type."""
+    port: Annotated[int, Field(ge=1, le=65535)] = 8000
+    """The Service's port, which is named "http"."""
+    annotations: Annotated[dict[str, str], Field(max_length=64)] = Field(default_factory=dict)
+    """Annotations for the Service."""
+
+
+class Router(Model):
+    replicas: Annotated[int, Field(ge=1, le=MAX_REPLICAS)] = 1
+    """How many router pods run."""
+    pod_template: Object = Field(default_factory=dict)
+    """Pod metadata and spec, merged over the rendered pod. Its container is named "router"."""
+    service: RouterService = Field(default_factory=RouterService)
+    """The Service that clients use. It has the resource's name."""
+    api_key_secret: SecretKey | None = None
+    """A key that clients must send as their bearer token."""
+
+
+class Rollout(Model):
+    max_surge: Replicas = 0
+    """Instances that a role may run above its replicas during a change. They need spare devices."""
+    max_unavailable: Replicas = 1
+    """Instances that a role may lack during a change or an eviction."""
+    paused: bool = False
+    """Replace no instance for a change. Repair and scaling go on."""
+
+
+class Runtime(Model):
+    image: Uri | None = None
+    """The engine image. Default: the chart's for this accelerator, when the model is accepted."""
+    model_runner: Literal["V1", "V2"] | None = None
+    """Default: V2 on every role with an ffn or the AscendC sampler, else vllm-ascend's own."""
+    sampler: Literal["Native", "AscendC"] = "Native"
+    """AscendC filters top-k and top-p with this project's kernel."""
+
+
+class Timeouts(Model):
+    startup_seconds: Annotated[int, Field(ge=10, le=86400)] = 7200
+    """How long an instance may take to fetch and load its weights."""
+    drain_seconds: Seconds = 300
+    """How long a stopping instance may go on with the requests that it has."""
+    stall_seconds: Seconds = 600
+    """How long an engine may hold requests without making a token. 0 turns this check off."""
+
+
+class Repair(Model):
+    max_restarts: Annotated[int, Field(ge=0, le=10000)] | None = None
+    """After this many restarts in a row, keep a failed instance's pods for inspection."""
+    placement_seconds: Annotated[int, Field(ge=1, le=86400)] = 120
+    """How long an instance may hold devices while its other pods find no node."""
+    unready_seconds: Annotated[int, Field(ge=1, le=86400)] = 60
+    """How long a serving instance may be unready, as when its node is lost, before it restarts."""
+
+
+class Scaling(Model):
+    min_prefill_per_decode: Annotated[float, Field(gt=0, le=MAX_REPLICAS)] | None = None
+    """The fewest prefill instances for each decode instance."""
+    max_prefill_per_decode: Annotated[float, Field(gt=0, le=MAX_REPLICAS)] | None = None
+    """The most prefill instances for each decode instance."""
+
+
+class Spec(Model):
+    accelerator: Accelerator
+    """The Ascend chip that every role runs on."""
+    pool: Annotated[str, Field(pattern=DNS_LABEL, max_length=63)] | None = None
+    """A node pool named in the Helm values. Default: the accelerator's own."""
+    model: ModelSource
+    """The model to serve."""
+    prefill: Role | None = None
+    """Instances that read prompts and hand the KV cache to decode. Without it decode does both."""
+    decode: Decode
+    """Instances that generate tokens."""
+    ffn: Ffn | None = None
+    """Runs the FFN layers on devices of their own: one such group for each decode instance."""
+    kv_transfer: KvTransfer | None = None
+    """How the KV cache moves from prefill to decode. Needs prefill."""
+    router: Router = Field(default_factory=Router)
+    """The OpenAI-compatible front of the service."""
+    rollout: Rollout = Field(default_factory=Rollout)
+    """How a change replaces instances."""
+    suspend: bool = False
+    """Drain and stop every instance, freeing the devices."""
+    runtime: Runtime = Field(default_factory=Runtime)
+    """The engine's image and variants."""
+    timeouts: Timeouts = Field(default_factory=Timeouts)
+    """The engine pods' deadlines. Changing one replaces the instances."""
+    repair: Repair = Field(default_factory=Repair)
+    """When an instance is restarted."""
+    scaling: Scaling = Field(default_factory=Scaling)
+    """Bounds that hold whatever an autoscaler asks for."""
+    topology_key: Name | None = None
+    """A node label. All engine pods run on nodes that have one value of it."""
+    waive: Annotated[list[Name], Field(max_length=64)] = Field(default_factory=list)
+    """Ids of rules to report as warnings. Only rules that rest on an estimate or on the engine's
+    version can be waived."""
+
+    def engines(self) -> dict[str, Engine]:
+        """The roles that this service has, by name."""
+        roles = {"prefill": self.prefill, "decode": self.decode, "ffn": self.ffn}
+        return {name: role for name, role in roles.items() if role is not None}
+
+    def graph_mode(self, role: str) -> GraphMode:
+        engine = self.engines()[role]
+        if isinstance(engine, Role) and engine.graph_mode:
+            return engine.graph_mode
+        return "FullDecodeOnly" if role == "decode" and self.ffn is None else "Eager"
+
+    @property
+    def model_runner(self) -> str | None:
+        needs_v2 = self.ffn is not None or self.runtime.sampler == "AscendC"
+        return self.runtime.model_runner or ("V2" if needs_v2 else None)
+
+    @property
+    def kv_connector(self) -> str | None:
+        if self.prefill is None:
+            return None
+        transfer = self.kv_transfer or KvTransfer()
+        by_mode = {"D2D": "MooncakeConnectorV1", "D2H": "MooncakeD2RHConnectorV1"}
+        return transfer.connector or by_mode[transfer.mode]

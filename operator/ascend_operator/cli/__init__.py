@@ -1,0 +1,1 @@
+"""`aisctl`. Each command imports what it needs, so that `validate` starts quickly."""

@@ -1,0 +1,1 @@
+"""What is known of chips, models and the pinned engine."""

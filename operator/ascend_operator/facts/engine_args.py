@@ -1,0 +1,139 @@
+"""Reads a role's `args` as the pinned vLLM would: aliases, underscores, abbreviations, dots."""
+
+import contextlib
+import functools
+import json
+import re
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+_SIZE = re.compile(r"(\d+(?:\.\d+)?)([kmgtKMGT])")
+
+
+@functools.cache
+def pinned() -> dict[str, Any]:
+    """What the pinned engine accepts; `make generate` writes it from the engine's own parser."""
+    facts: dict[str, Any] = json.loads(Path(__file__).with_name("engine.json").read_text())
+    return facts
+
+
+@functools.cache
+def _spellings() -> dict[str, str]:
+    flags = pinned()["flags"]
+    return {word: name for name, flag in flags.items() for word in (name, *flag.get("also", ()))}
+
+
+@dataclass
+class Argument:
+    """One flag with its values."""
+
+    # The flag's long name, or as it was written if the engine does not know it.
+    name: str
+    words: list[str]
+    known: bool
+    negated: bool = False
+    # The keys after the first dot of `--flag.key.key`.
+    keys: list[str] = field(default_factory=list)
+    values: list[str] = field(default_factory=list)
+
+    @property
+    def kind(self) -> str:
+        return str(pinned()["flags"][self.name]["kind"]) if self.known else "list"
+
+
+def _resolve(written: str) -> str | None:
+    """The full spelling that argparse would choose."""
+    spellings = _spellings()
+    if written in spellings:
+        return written
+    longer = [word for word in spellings if word.startswith(written)]
+    return longer[0] if len(longer) == 1 else None
+
+
+def _is_flag(word: str) -> bool:
+    head = word.partition("=")[0]
+    return word.startswith("-") and " " not in head and not re.fullmatch(r"-[\d.]*", word)
+
+
+def _begin(word: str) -> Argument:
+    head, equals, value = word.partition("=")
+    if word.startswith("-O"):
+        level = word[2:].removeprefix("=")
+        return Argument("--optimization-level", [word], True, values=[level] if level else [])
+    written, *keys = head.split(".")
+    if written.startswith("--"):
+        written = written.replace("_", "-")
+    values = [value] if equals else []
+    spelling = _resolve(written)
+    if spelling is None and written[:2] in _spellings():  # -n2, -qascend
+        spelling, values, keys = written[:2], [word[2:]], []
+    if spelling is None:
+        return Argument(written, [word], False, keys=keys, values=values)
+    name = _spellings()[spelling]
+    negated = spelling.startswith("--no-") and not name.startswith("--no-")
+    return Argument(name, [word], True, negated, keys, values)
+
+
+def split(words: list[str]) -> list[Argument]:
+    """Words before the first flag form an argument with an empty name."""
+    arguments: list[Argument] = []
+    for word in words:
+        if _is_flag(word):
+            arguments.append(_begin(word))
+            continue
+        if not arguments:
+            arguments.append(Argument("", [], False))
+        arguments[-1].words.append(word)
+        arguments[-1].values.append(word)
+    return arguments
+
+
+def _scalar(text: str) -> Any:
+    with contextlib.suppress(ValueError, RecursionError):
+        return json.loads(text)
+    if size := _SIZE.fullmatch(text):
+        base = 1024 if size[2].isupper() else 1000
+        return int(float(size[1]) * base ** ("kmgt".index(size[2].lower()) + 1))
+    with contextlib.suppress(ValueError):
+        return int(text)
+    with contextlib.suppress(ValueError):
+        return float(text)
+    return text
+
+
+def _value(argument: Argument) -> Any:
+    if argument.kind == "switch":
+        return not argument.negated
+    if argument.kind == "list" and not argument.keys:
+        return argument.values
+    text = argument.values[0] if argument.values else ""
+    return text if argument.kind == "text" and not argument.keys else _scalar(text)
+
+
+def settings(words: list[str]) -> dict[str, Any]:
+    """Each flag's final value, by long name. JSON flags are dicts, however they were spelled."""
+    whole: dict[str, Any] = {}
+    dotted: dict[str, Any] = {}
+    for argument in split(words):
+        if not argument.keys:
+            whole[argument.name] = _value(argument)
+            continue
+        *path, leaf = argument.name, *argument.keys
+        holder = dotted
+        for key in path:
+            if not isinstance(holder.get(key), dict):
+                holder[key] = {}
+            holder = holder[key]
+        if leaf.endswith("+"):
+            earlier = holder.get(leaf[:-1])
+            added = ",".join(argument.values).split(",")
+            holder[leaf[:-1]] = [*(earlier if isinstance(earlier, list) else ()), *added]
+        else:
+            holder[leaf] = _value(argument)
+    # vLLM appends the dotted form last, so it replaces the whole one.
+    return whole | dotted
+
+
+def without(words: list[str], *names: str) -> list[str]:
+    return [word for found in split(words) if found.name not in names for word in found.words]

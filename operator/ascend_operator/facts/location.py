@@ -1,0 +1,40 @@
+"""Where a model's files are, from its URI."""
+
+import re
+from dataclasses import dataclass
+from pathlib import PurePosixPath
+
+FORMS = "hf://org/name[@revision], modelscope://org/name[@revision], pvc://claim/path or hostpath:///path"
+
+_HUB = re.compile(r"(hf|modelscope)://(\w[\w.-]*/\w[\w.-]*)(?:@(\w[\w./-]*))?/?", re.ASCII)
+_CLAIM = re.compile(r"pvc://([a-z0-9](?:[a-z0-9.-]{0,251}[a-z0-9])?)(/.*)?")
+_HOST = re.compile(r"hostpath://(/.+)")
+
+
+@dataclass(frozen=True)
+class Location:
+    scheme: str
+    # A hub repository, a claim, or a folder of the node.
+    source: str
+    revision: str | None = None
+    # Within the claim.
+    path: str = ""
+
+    @property
+    def on_hub(self) -> bool:
+        return self.scheme in ("hf", "modelscope")
+
+    def as_engine_sees_it(self, mount_point: str) -> str:
+        return self.source if self.on_hub else str(PurePosixPath(mount_point, self.path))
+
+
+def parse(uri: str) -> Location | None:
+    if not uri.isprintable() or ".." in uri.split("/"):
+        return None
+    if hub := _HUB.fullmatch(uri):
+        return Location(hub[1], hub[2], revision=hub[3])
+    if claim := _CLAIM.fullmatch(uri):
+        return Location("pvc", claim[1], path=str(PurePosixPath((claim[2] or "").strip("/"))))
+    if host := _HOST.fullmatch(uri):
+        return Location("hostpath", str(PurePosixPath(host[1])))
+    return None

@@ -1,0 +1,232 @@
+"""The command and variables of each engine pod. Everything here derives from the spec."""
+
+import json
+from dataclasses import dataclass
+from typing import Any, Final
+
+from ascend_operator.api.spec import KvTransfer, Parallelism, Spec
+from ascend_operator.facts import engine_args, location
+from ascend_operator.facts.chips import A5_LINK_FOLDER, NodePool
+from ascend_operator.plan import ports
+from ascend_operator.plan.layout import Member
+from ascend_runtime import contract
+
+MODEL_MOUNT: Final = "/models/main"
+DRAFT_MOUNT: Final = "/models/draft"
+# The variable that holds the name of the role's first pod, which differs in each epoch.
+LEADER_VARIABLE: Final = "AIS_LEADER_HOST"
+# Attention's limits when the manifest gives none; the FFN's are derived from them.
+_ATTENTION_LIMITS = {"--max-num-batched-tokens": 2048, "--max-num-seqs": 256}
+# Flags that decide how weights are built and read, so both halves of a model need them alike.
+SHARED_WITH_FFN: Final = ("--hf-overrides", "--load-format", "--model-loader-extra-config")
+
+
+@dataclass(frozen=True)
+class Resolved:
+    """What was settled when the spec was accepted."""
+
+    service: str
+    spec: Spec
+    pool: NodePool
+    image: str
+    # The hub commits that were inspected.
+    commit: str | None = None
+    draft_commit: str | None = None
+
+    @property
+    def model(self) -> location.Location:
+        found = location.parse(self.spec.model.uri)
+        assert found is not None
+        return found
+
+    @property
+    def draft(self) -> location.Location | None:
+        return location.parse(self.spec.model.draft_uri or "")
+
+
+def _json(value: Any) -> str:
+    return json.dumps(value, separators=(",", ":"), sort_keys=True, ensure_ascii=False)
+
+
+def _words(flags: dict[str, Any]) -> list[str]:
+    return [
+        name if value is True else f"{name}={_json(value) if isinstance(value, dict) else value}"
+        for name, value in flags.items()
+        if value is not None and value is not False
+    ]
+
+
+def _above_one(size: int) -> int | None:
+    return size if size > 1 else None
+
+
+def kv_transfer_config(spec: Spec, role: str) -> dict[str, Any] | None:
+    if spec.prefill is None or role == "ffn":
+        return None
+
+    def sizes(parallelism: Parallelism) -> dict[str, int]:
+        pipeline = {"pp_size": parallelism.pipeline} if parallelism.pipeline > 1 else {}
+        return {"dp_size": parallelism.data, "tp_size": parallelism.tensor, **pipeline}
+
+    extra = dict((spec.kv_transfer or KvTransfer()).extra_config)
+    if spec.accelerator == "A5":
+        extra.setdefault("ascend_local_comm_res_path", A5_LINK_FOLDER)
+    if spec.kv_connector == "MooncakeD2RHConnectorV1":
+        extra["d2rh_zmq_port"] = ports.D2H_WORKERS
+        extra["d2rh_scheduler_ready_port"] = ports.D2H_SCHEDULERS
+    for side, engine in (("prefill", spec.prefill), ("decode", spec.decode)):
+        given = extra.get(side)
+        extra[side] = {**(given if isinstance(given, dict) else {}), **sizes(engine.parallelism)}
+    return {
+        "kv_connector": spec.kv_connector,
+        "kv_role": "kv_producer" if role == "prefill" else "kv_consumer",
+        "kv_port": ports.BY_ROLE[role].kv,
+        "kv_connector_extra_config": extra,
+    }
+
+
+def _parallel_flags(parallelism: Parallelism, member: Member) -> dict[str, Any]:
+    own, leader = ports.BY_ROLE[member.role], f"$({LEADER_VARIABLE})"
+    flags: dict[str, Any] = {
+        "--tensor-parallel-size": parallelism.tensor,
+        "--pipeline-parallel-size": _above_one(parallelism.pipeline),
+        "--prefill-context-parallel-size": _above_one(parallelism.prefill_context),
+        "--decode-context-parallel-size": _above_one(parallelism.decode_context),
+        "--enable-expert-parallel": parallelism.expert,
+    }
+    if parallelism.data > 1:
+        # The launcher adds each process's --data-parallel-rank, so every rank has its own port.
+        flags["--data-parallel-size"] = parallelism.data
+        flags["--data-parallel-address"] = leader
+        flags["--data-parallel-rpc-port"] = own.data_parallel
+    if member.pods_per_rank > 1:
+        flags["--distributed-executor-backend"] = "mp"
+        flags["--nnodes"] = member.pods_per_rank * parallelism.data
+        flags["--node-rank"] = member.number
+        flags["--master-addr"] = leader
+        flags["--master-port"] = own.master
+        flags["--headless"] = member.follower
+    return flags
+
+
+def ffn_limits(spec: Spec) -> tuple[dict[str, int], dict[str, int]]:
+    """Attention's batch limits, and those of an FFN rank that takes all its peers' rows."""
+    assert spec.ffn is not None
+    given = engine_args.settings(spec.decode.args)
+    attention = {
+        flag: given[flag] if isinstance(given.get(flag), int) else default
+        for flag, default in _ATTENTION_LIMITS.items()
+    }
+    tokens = attention["--max-num-batched-tokens"]
+    if "--max-num-seqs" not in given:
+        attention["--max-num-seqs"] = min(attention["--max-num-seqs"], tokens)
+    shape = spec.decode.parallelism
+    peers = max(1, shape.devices // spec.ffn.parallelism.devices)
+    return attention, {flag: peers * -(-limit // shape.tensor) for flag, limit in attention.items()}
+
+
+def _merged_flags(resolved: Resolved, role: str) -> dict[str, Any]:
+    """Flags in which the user's values and ours meet."""
+    spec = resolved.spec
+    given = engine_args.settings(spec.engines()[role].args)
+    flags: dict[str, Any] = {}
+    if spec.graph_mode(role) == "FullDecodeOnly":
+        compilation = given.get("--compilation-config")
+        flags["--compilation-config"] = {
+            **(compilation if isinstance(compilation, dict) else {}),
+            "cudagraph_mode": "FULL_DECODE_ONLY",
+        }
+    if (draft := resolved.draft) and isinstance(given.get("--speculative-config"), dict):
+        revision = resolved.draft_commit or draft.revision
+        flags["--speculative-config"] = {
+            **given["--speculative-config"],
+            "model": draft.as_engine_sees_it(DRAFT_MOUNT),
+            **({"revision": revision} if revision else {}),
+        }
+    if spec.ffn and role != "prefill":
+        attention, ffn = ffn_limits(spec)
+        flags |= ffn if role == "ffn" else attention
+    return flags
+
+
+def _worker_class(spec: Spec, role: str) -> str | None:
+    if role == "decode" and spec.ffn:
+        return contract.ATTENTION_WORKER
+    return contract.SAMPLER_WORKER if role != "ffn" and spec.runtime.sampler == "AscendC" else None
+
+
+def escape(text: str) -> str:
+    """Kubernetes expands `$(NAME)` in commands and variables, and turns `$$` into `$`."""
+    return text.replace("$", "$$")
+
+
+def command(resolved: Resolved, member: Member) -> list[str]:
+    """As it stands in the pod spec, where only our own `$(NAME)` is left to expand."""
+    spec, role = resolved.spec, member.role
+    model, engine = spec.model, spec.engines()[role]
+    serves = role != "ffn"
+    merged = _merged_flags(resolved, role)
+    flags = {
+        "--host": "0.0.0.0" if serves else None,
+        "--served-model-name": (model.served_name or resolved.service) if serves else None,
+        "--revision": resolved.commit or resolved.model.revision,
+        "--max-model-len": model.max_length,
+        "--dtype": model.dtype,
+        "--quantization": model.quantization,
+        "--trust-remote-code": model.trust_remote_code,
+        "--enforce-eager": spec.graph_mode(role) == "Eager",
+        "--worker-cls": _worker_class(spec, role),
+        "--kv-transfer-config": kv_transfer_config(spec, role),
+        # The launcher reads the load to tell a stalled engine from an idle one.
+        "--enable-server-load-tracking": serves and spec.timeouts.stall_seconds > 0,
+        **merged,
+    }
+    inherited = [
+        word
+        for argument in engine_args.split(spec.decode.args)
+        if not serves and argument.name in SHARED_WITH_FFN
+        for word in argument.words
+    ]
+    return [
+        *(("vllm", "serve") if serves else contract.FFN_COMMAND),
+        escape(resolved.model.as_engine_sees_it(MODEL_MOUNT)),
+        *_words(_parallel_flags(engine.parallelism, member)),
+        *map(escape, [*_words(flags), *inherited, *engine_args.without(engine.args, *merged)]),
+    ]
+
+
+def variables(resolved: Resolved, member: Member) -> dict[str, str]:
+    """Those that are the same in every instance. `render` adds addresses and names."""
+    spec, own = resolved.spec, ports.BY_ROLE[member.role]
+    found: dict[str, object] = {
+        contract.CONTRACT: contract.VERSION,
+        contract.ROLE: member.role,
+        contract.ACCELERATOR: spec.accelerator,
+        contract.PROCESSES: len(member.ranks),
+        contract.FIRST_RANK: member.ranks.start,
+        contract.HTTP_PORT: own.http,
+        contract.HEALTH_PORT: own.health,
+        contract.DRAIN_SECONDS: spec.timeouts.drain_seconds,
+        contract.STALL_SECONDS: 0 if member.role == "ffn" else spec.timeouts.stall_seconds,
+        # A container numbers its devices from 0, whichever ones of the node it holds.
+        contract.VISIBLE_DEVICES: ",".join(map(str, range(member.devices))),
+        "VLLM_ENGINE_READY_TIMEOUT_S": spec.timeouts.startup_seconds,
+    }
+    if interface := resolved.pool.interface or (None if resolved.pool.host_network else "eth0"):
+        found |= dict.fromkeys(contract.INTERFACE_VARIABLES, interface)
+    if spec.model_runner:
+        found["VLLM_USE_V2_MODEL_RUNNER"] = int(spec.model_runner == "V2")
+    if spec.runtime.sampler == "AscendC" and member.role != "ffn":
+        found[contract.SAMPLER] = spec.runtime.sampler
+    if spec.ffn and member.role != "prefill":
+        found[contract.ATTENTION_RANKS] = spec.decode.parallelism.devices
+        found[contract.FFN_RANKS] = spec.ffn.parallelism.devices
+        found[contract.AFD_CONNECTOR] = spec.ffn.connector
+        found[contract.AFD_PORT] = ports.AFD
+        found[contract.AFD_TIMEOUT] = spec.ffn.timeout_seconds
+    if spec.ffn and member.role == "decode":
+        found[contract.AFD_METRICS_PORT] = ports.AFD_METRICS
+        if spec.decode.dbo.enabled:
+            found[contract.DBO_DECODE_THRESHOLD] = spec.decode.dbo.decode_token_threshold
+            found[contract.DBO_PREFILL_THRESHOLD] = spec.decode.dbo.prefill_token_threshold
+    return {name: str(value) for name, value in found.items()}

@@ -1,0 +1,44 @@
+"""Names of a service's objects. Each is a valid DNS label, however long the service's name."""
+
+import hashlib
+import json
+from typing import Any
+
+_LONGEST = 63
+# A Deployment's pods take its name and two suffixes; all should stay within a host name.
+_LONGEST_DEPLOYMENT = 47
+
+
+def digest(value: Any, length: int = 10) -> str:
+    text = json.dumps(value, sort_keys=True, separators=(",", ":"))
+    return hashlib.sha256(text.encode()).hexdigest()[:length]
+
+
+def child(service: str, suffix: str, longest: int = _LONGEST) -> str:
+    room = longest - len(suffix) - 1
+    if len(service) > room:
+        service = f"{service[: room - 7].rstrip('-')}-{digest(service, 6)}"
+    return f"{service}-{suffix}"
+
+
+def pod(service: str, role: str, index: int, epoch: int, member: int) -> str:
+    return child(service, f"{role}-{index}-e{epoch}-{member}")
+
+
+def pod_group(service: str, role: str, index: int, epoch: int) -> str:
+    return child(service, f"{role}-{index}-e{epoch}")
+
+
+def peers(service: str) -> str:
+    """The headless Service on which engine pods find each other."""
+    return child(service, "pods")
+
+
+def router(service: str) -> str:
+    """The routers' Deployment, account and headless Service."""
+    return child(service, "router", _LONGEST_DEPLOYMENT)
+
+
+def scalable_role(service: str, role: str) -> str:
+    # Not a DNS label, so it has room for the whole name, which autoscalers must spell.
+    return f"{service}-{role}"

@@ -1,0 +1,41 @@
+"""The fixed ports of a service.
+
+Each role has its own, so pods of different roles can share a node's network.
+All lie below Linux's ephemeral range and outside what upstream picks at random.
+"""
+
+from dataclasses import dataclass
+from typing import Final
+
+ROUTER_HTTP: Final = 8000
+ROUTER_ADMIN: Final = 9000
+AFD: Final = 7400
+AFD_METRICS: Final = 7600
+D2H_WORKERS: Final = 18200
+D2H_SCHEDULERS: Final = 18800
+
+RESERVED: Final = {
+    "Mooncake's transfer engine": range(15000, 17001),
+    "Mooncake's Ascend transport": range(20000, 36000),
+    "HCCL": range(60000, 60016),
+}
+
+
+@dataclass(frozen=True)
+class RolePorts:
+    # One for each engine process of a pod, counting up.
+    http: int
+    # The launcher's, for the pod's probes.
+    health: int
+    # vLLM counts up from this for each group that FFN ranks form.
+    data_parallel: int
+    master: int
+    # One for each device of an instance, and for MooncakeConnectorV2 one more for each rank.
+    kv: int = 0
+
+
+BY_ROLE: Final = {
+    "prefill": RolePorts(http=8100, health=8199, data_parallel=7100, master=7150, kv=12000),
+    "decode": RolePorts(http=8200, health=8299, data_parallel=7200, master=7250, kv=17100),
+    "ffn": RolePorts(http=8300, health=8399, data_parallel=7300, master=7350),
+}

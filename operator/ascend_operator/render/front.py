@@ -1,0 +1,126 @@
+"""What a service has once: its routers, their access, its Services and its network policy."""
+
+from ascend_operator.api.base import Object
+from ascend_operator.api.site import Site
+from ascend_operator.api.spec import Spec
+from ascend_operator.plan import names, ports
+from ascend_operator.render import common
+from ascend_operator.render.merge import merge
+from ascend_runtime import contract
+
+CONTAINER = "router"
+_RBAC = "rbac.authorization.k8s.io"
+_STOP_SECONDS = 15
+_ENGINE_PODS = {"key": contract.INSTANCE_LABEL, "operator": "Exists"}
+
+
+def _object(api_version: str, kind: str, name: str, **body: object) -> Object:
+    return {"apiVersion": api_version, "kind": kind, "metadata": {"name": name}, **body}
+
+
+def _router_pod(service: str, spec: Spec, site: Site) -> Object:
+    key = spec.router.api_key_secret
+    container = {
+        "name": CONTAINER,
+        "image": site.operator_image,
+        "command": ["python3", "-m", "ascend_runtime.router"],
+        "args": [
+            f"--service={service}",
+            f"--port={ports.ROUTER_HTTP}",
+            f"--admin-port={ports.ROUTER_ADMIN}",
+            f"--drain-seconds={spec.timeouts.drain_seconds}",
+        ],
+        "env": [common.from_secret(contract.API_KEY, key)] if key else [],
+        "ports": [
+            {"name": "http", "containerPort": ports.ROUTER_HTTP},
+            {"name": "admin", "containerPort": ports.ROUTER_ADMIN},
+        ],
+        "resources": {"requests": {"cpu": "500m", "memory": "256Mi"}},
+        "readinessProbe": {
+            "httpGet": {"path": "/ready", "port": "admin"},
+            "periodSeconds": 2,
+            "timeoutSeconds": 5,
+        },
+        "securityContext": common.UNPRIVILEGED_CONTAINER,
+        "terminationMessagePolicy": "FallbackToLogsOnError",
+    }
+    pod = {
+        "metadata": {"labels": common.labels(service, "router")},
+        "spec": {
+            "serviceAccountName": names.router(service),
+            "enableServiceLinks": False,
+            "terminationGracePeriodSeconds": spec.timeouts.drain_seconds + _STOP_SECONDS,
+            "securityContext": common.UNPRIVILEGED_POD,
+            "containers": [container],
+            **common.pull_secrets(site),
+        },
+    }
+    merged: Object = merge(pod, spec.router.pod_template)
+    return merged
+
+
+def _services(service: str, spec: Spec) -> list[Object]:
+    routers, exposed = common.labels(service, "router"), spec.router.service
+    http = {"name": "http", "port": exposed.port, "targetPort": "http"}
+    public = _object(
+        "v1", "Service", service, spec={"type": exposed.type, "selector": routers, "ports": [http]}
+    )
+    public["metadata"]["annotations"] = exposed.annotations
+    # Peers need each other's names before they are ready, and routers' while those stop.
+    headless = {"clusterIP": "None", "publishNotReadyAddresses": True}
+    admin = {"name": "admin", "port": ports.ROUTER_ADMIN}
+    return [
+        public,
+        _object(
+            "v1",
+            "Service",
+            names.peers(service),
+            spec={**headless, "selector": common.labels(service)},
+        ),
+        _object(
+            "v1",
+            "Service",
+            names.router(service),
+            spec={**headless, "selector": routers, "ports": [admin]},
+        ),
+    ]
+
+
+def _network_policy(service: str, site: Site) -> Object:
+    """Engine ports have no authentication, and some are chosen at random."""
+    own = {"matchLabels": common.labels(service)}
+    spec = {
+        "podSelector": {**own, "matchExpressions": [_ENGINE_PODS]},
+        "policyTypes": ["Ingress"],
+        "ingress": [{"from": [{"podSelector": own}, *site.engine_peers]}],
+    }
+    return _object("networking.k8s.io/v1", "NetworkPolicy", names.peers(service), spec=spec)
+
+
+def objects(service: str, spec: Spec, site: Site) -> list[Object]:
+    name = names.router(service)
+    deployment = {
+        "selector": {"matchLabels": common.labels(service, "router")},
+        "strategy": {"rollingUpdate": {"maxSurge": 1, "maxUnavailable": 0}},
+        "revisionHistoryLimit": 1,
+        "template": _router_pod(service, spec, site),
+    }
+    return [
+        *([_network_policy(service, site)] if site.network_policy else []),
+        *_services(service, spec),
+        _object("v1", "ServiceAccount", name),
+        _object(
+            f"{_RBAC}/v1",
+            "Role",
+            name,
+            rules=[{"apiGroups": [""], "resources": ["pods"], "verbs": ["list", "watch"]}],
+        ),
+        _object(
+            f"{_RBAC}/v1",
+            "RoleBinding",
+            name,
+            roleRef={"apiGroup": _RBAC, "kind": "Role", "name": name},
+            subjects=[{"kind": "ServiceAccount", "name": name}],
+        ),
+        _object("apps/v1", "Deployment", name, spec=deployment),
+    ]

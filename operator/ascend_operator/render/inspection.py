@@ -1,0 +1,79 @@
+"""The small pod, without NPUs, that reads a model's own files."""
+
+from typing import Final
+
+from ascend_operator.api.base import Object
+from ascend_operator.api.site import Site
+from ascend_operator.api.spec import Spec
+from ascend_operator.facts import location
+from ascend_operator.facts.chips import NodePool
+from ascend_operator.plan import engine, names
+from ascend_operator.render import common, engine_pod
+from ascend_operator.render.merge import merge
+from ascend_runtime import contract
+
+TASK_LABEL: Final = f"{contract.GROUP}/task"
+_DEADLINE_SECONDS = 600
+# Of decode's pod template, what decides where the pod runs and what it may read there.
+_INHERITED = ("nodeSelector", "tolerations", "imagePullSecrets", "securityContext")
+
+
+def _argument(uri: str, mount_point: str) -> str:
+    where = location.parse(uri)
+    assert where is not None
+    return engine.escape(uri if where.on_hub else where.as_engine_sees_it(mount_point))
+
+
+def pod(service: str, spec: Spec, pool: NodePool, site: Site) -> Object:
+    volumes, mounts, variables = common.model_access(spec, site)
+    arguments = [f"--model={_argument(spec.model.uri, engine.MODEL_MOUNT)}"]
+    if spec.model.draft_uri:
+        arguments.append(f"--draft={_argument(spec.model.draft_uri, engine.DRAFT_MOUNT)}")
+    decode = spec.decode.pod_template.get("spec", {})
+    own = [c for c in decode.get("containers", ()) if c.get("name") == engine_pod.CONTAINER]
+    # Proxies, mirrors and tokens are set as decode's variables.
+    for given in (common.user_variables(spec.decode.env), *(c.get("env", []) for c in own)):
+        network = [
+            v
+            for v in given
+            if v["name"].upper().endswith("_PROXY") or v["name"].startswith(("HF_", "MODELSCOPE_"))
+        ]
+        variables = merge(variables, network, "env")
+    container = {
+        "name": "inspect",
+        "image": site.operator_image,
+        "command": ["python3", "-m", "ascend_operator.inspector"],
+        "args": arguments,
+        "env": variables,
+        "volumeMounts": mounts,
+        "resources": {"requests": {"cpu": "100m", "memory": "128Mi"}},
+        "securityContext": common.UNPRIVILEGED_CONTAINER,
+        "terminationMessagePolicy": "FallbackToLogsOnError",
+    }
+    ours = {
+        "restartPolicy": "Never",
+        "automountServiceAccountToken": False,
+        "enableServiceLinks": False,
+        "activeDeadlineSeconds": _DEADLINE_SECONDS,
+        "securityContext": common.UNPRIVILEGED_POD,
+        "containers": [container],
+        "volumes": volumes,
+        **common.pull_secrets(site),
+    }
+    pod_spec = merge(ours, {field: decode[field] for field in _INHERITED if field in decode})
+    if pod_spec["securityContext"].get("runAsUser") == 0:
+        pod_spec["securityContext"]["runAsNonRoot"] = False
+    # Only a node's own folder ties the pod to the pool; other models can be read anywhere.
+    if any("hostPath" in volume for volume in volumes):
+        common.keep_within(pod_spec, pool)
+    elif pool.tolerations:
+        pod_spec["tolerations"] = [*pod_spec.get("tolerations", ()), *pool.tolerations]
+    metadata = {
+        # The image is left out, so that an operator upgrade repeats no inspection.
+        "name": names.child(
+            service,
+            f"inspect-{names.digest([pod_spec | {'containers': []}, arguments, variables], 6)}",
+        ),
+        "labels": {**common.labels(service), TASK_LABEL: "inspect"},
+    }
+    return {"apiVersion": "v1", "kind": "Pod", "metadata": metadata, "spec": pod_spec}
