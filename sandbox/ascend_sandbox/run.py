@@ -6,9 +6,10 @@ import subprocess
 import tempfile
 from pathlib import Path
 
+from ascend_runtime import ops
 from ascend_sandbox.isolation.enclose import check_permitted, enclosed
-from ascend_sandbox.npu.settings import CHIPS
-from ascend_sandbox.supply import cache, driver, images, software
+from ascend_sandbox.npu.settings import CHIPS, WINDOWS_VARIABLE
+from ascend_sandbox.supply import cache, driver, images, kernels, software
 
 
 def run(command: list[str], *, chip: str, progress: cache.Progress) -> int:
@@ -23,6 +24,8 @@ def run(command: list[str], *, chip: str, progress: cache.Progress) -> int:
             **os.environ,
             **images.engine_variables(engine, chip),
             **driver.variables(engine, chip, list(range(CHIPS[chip].devices_per_node))),
+            ops.DIRECTORY_VARIABLE: str(kernels.ensure(progress)),
+            WINDOWS_VARIABLE: "/dev/shm",  # private to the command
             "AIS_CACHE_DIR": str(cache.root()),
             "HOME": name,  # vllm-ascend writes logs and settings there
             "PYTHONPATH": str(code),

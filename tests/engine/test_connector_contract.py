@@ -7,6 +7,7 @@ import torch
 
 from ascend_runtime.afd import connector
 from ascend_runtime.afd.settings import AfdError
+from ascend_sandbox.npu.settings import CHIP_VARIABLE
 from tests.engine.instance import ports
 from tests.engine.stars import run_members
 
@@ -14,7 +15,8 @@ LAYERS, WIDTH = 3, 64
 
 
 @pytest.fixture(params=connector.CLASSES)
-def join(request):
+def join(request, monkeypatch):
+    monkeypatch.setenv(CHIP_VARIABLE, "A3")  # the chip that has every connector
     port = next(ports)
 
     def joined(member, size, dtype=torch.float32, timeout=30):

@@ -9,7 +9,10 @@ import torch
 from ascend_runtime.afd.settings import AfdError
 
 STAGES = 2
-CLASSES = {"P2P": ("ascend_runtime.afd.p2p", "P2pAFDConnector")}
+CLASSES = {
+    "P2P": ("ascend_runtime.afd.p2p", "P2pAFDConnector"),
+    "CAMP2P": ("ascend_runtime.afd.camp2p", "CAMP2pAFDConnector"),
+}
 
 
 @dataclass(frozen=True)

@@ -7,6 +7,8 @@ from typing import Final
 CHIP_VARIABLE: Final = "ASCEND_SANDBOX_CHIP"
 SCHEMAS_VARIABLE: Final = "ASCEND_SANDBOX_SCHEMAS"
 NOTICES_VARIABLE: Final = "ASCEND_SANDBOX_NOTICES"
+# A folder that all devices see. The files in it stand for HCCL windows.
+WINDOWS_VARIABLE: Final = "ASCEND_SANDBOX_WINDOWS"
 # Set to 1 to fill uninitialised floats with NaN, so that reading them shows.
 POISON_VARIABLE: Final = "ASCEND_SANDBOX_POISON"
 

@@ -5,6 +5,8 @@ from pathlib import Path
 from ascend_sandbox.npu import settings
 from ascend_sandbox.supply.software import Engine
 
+# A node mounts one writable folder here in every pod that holds a device.
+WINDOWS = "/run/ascend-windows"
 _FILES = {
     "torch_npu.py": "import torch  # Its entry point replaces this module with the emulator.\n",
     "emulated_npu-0.dist-info/METADATA": "Metadata-Version: 2.1\nName: emulated-npu\nVersion: 0\n",
@@ -27,4 +29,5 @@ def variables(engine: Engine, chip: str, devices: list[int]) -> dict[str, str]:
         "ASCEND_VISIBLE_DEVICES": ",".join(map(str, devices)),
         settings.CHIP_VARIABLE: chip,
         settings.SCHEMAS_VARIABLE: str(engine.schemas),
+        settings.WINDOWS_VARIABLE: WINDOWS,
     }

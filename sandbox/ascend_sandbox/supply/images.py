@@ -7,11 +7,14 @@ import sys
 from dataclasses import dataclass
 from pathlib import Path
 
+from ascend_runtime import ops
 from ascend_sandbox.npu.settings import CHIPS
+from ascend_sandbox.supply import kernels
 from ascend_sandbox.supply.software import Engine
 
 ENGINE_PACKAGES = ("ascend_runtime", "ascend_sandbox")
 _CODE = "/opt/ascend-inference"
+_OPERATORS = "/opt/ais-ops"
 _SYSTEM_PATH = "/usr/local/bin:/usr/bin:/bin"
 # The hub mirror answers only once it has fetched a whole file.
 _PATIENT_HUB = {"HF_HUB_DOWNLOAD_TIMEOUT": "3600", "HF_HUB_ETAG_TIMEOUT": "3600"}
@@ -63,6 +66,9 @@ def _operator_image() -> Image:
 def _runtime_image(engine: Engine, chip: str) -> Image:
     folders = {f"{_CODE}/{name}": package_folder(name) for name in ENGINE_PACKAGES}
     variables = engine_variables(engine, chip) | _PATIENT_HUB | {"PYTHONPATH": _CODE}
+    variables[ops.DIRECTORY_VARIABLE] = _OPERATORS
+    if (built := kernels.folder()).is_dir():
+        folders[_OPERATORS] = built
     return Image({str(engine.prefix): engine.prefix, **folders}, variables, uid=0)
 
 

@@ -1,0 +1,17 @@
+"""Put another top-k/top-p filter in the V2 sampler.
+
+Holds for: vLLM 0.30.0 with vllm-ascend 0.30.0rc2.
+Why: two modules import the filter by name, and the only hook replaces the whole sampler, per model.
+Ascend's filter sorts every row, and does not renormalise after top-k.
+Remove when: the sampler takes its filter from the platform, or Ascend's follows vLLM's.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+from vllm.v1.worker.gpu.sample import sampler, states
+
+
+def replace_with(apply_top_k_top_p: Callable[..., Any]) -> None:
+    # Speculative decoding filters through `states`.
+    sampler.apply_top_k_top_p = states.apply_top_k_top_p = apply_top_k_top_p

@@ -1,0 +1,18 @@
+"""vllm-ascend's worker with the sampler that the pod chose: `--worker-cls` with no FFN role."""
+
+from typing import Any
+
+from vllm_ascend.worker.worker import NPUWorker
+
+from ascend_runtime.afd import fatal
+from ascend_runtime.ops import OperatorError, sampler
+
+
+class SamplerWorker(NPUWorker):  # type: ignore[misc]
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        try:
+            sampler.install_if_chosen(self.vllm_config)
+        except OperatorError as error:
+            fatal.report(str(error))
+            raise
