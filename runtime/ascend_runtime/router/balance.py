@@ -36,21 +36,26 @@ class Claim:
     """A request counted against a rank, from the moment of choosing it."""
 
     def __init__(self, rank: Rank, load: int) -> None:
-        self.rank = rank
-        self._load = load
+        self._take(rank, load)
+
+    def _take(self, rank: Rank, load: int) -> None:
+        self.rank, self._load, self._held = rank, load, True
         rank.requests += 1
         rank.load += load
 
-    def prompt_computed(self) -> None:
-        if self._load:
-            self.rank.load -= self._load - 1
-            self._load = 1
+    def lighten_to(self, load: int) -> None:
+        self.rank.load -= self._load - load
+        self._load = load
+
+    def move_to(self, rank: Rank) -> None:
+        self.release()
+        self._take(rank, 1)
 
     def release(self) -> None:
-        if self._load:
+        if self._held:
+            self._held = False
             self.rank.requests -= 1
-            self.rank.load -= self._load
-            self._load = 0
+            self.lighten_to(0)
 
 
 def suspect(rank: Rank) -> None:
@@ -76,15 +81,18 @@ class Balancer:
         self, prompt: bytes, failed: Collection[Rank]
     ) -> tuple[Claim | None, Claim] | None:
         """Claim a prefill and a decode rank that pair, or a decode rank that needs no prefill."""
+        now = time.monotonic()
         decoders: list[Rank] = []
         second_choice: list[Rank] = []
         for pairing, pool in self._fleet.pools.items():
             if pairing is None:
                 decoders += pool.decode
             elif pool.prefill:
-                exhausted = all(rank in failed for rank in pool.prefill)
+                exhausted = all(r in failed or r.suspect_until > now for r in pool.prefill)
                 (second_choice if exhausted else decoders).extend(pool.decode)
-        decoders = _healthiest(decoders or second_choice, failed)
+        if all(rank in failed for rank in decoders):
+            decoders += second_choice
+        decoders = _healthiest(decoders, failed)
         if not decoders:
             return None
         decode = min(decoders, key=_by_load)
@@ -98,11 +106,13 @@ class Balancer:
         decoders = _healthiest(self._fleet.routable_ranks("decode"), failed)
         return self._claim_for_prompt(decoders, prompt) if decoders else None
 
-    def claim_substitute(self, decode: Rank, failed: Collection[Rank]) -> Claim | None:
-        """Claim another decode rank that can pull the KV meant for this one."""
-        pool = self._fleet.pools.get(decode.pairing)
+    def move(self, decode: Claim, failed: Collection[Rank]) -> bool:
+        """Move the claim to another decode rank that can pull the same KV, if there is one."""
+        pool = self._fleet.pools.get(decode.rank.pairing)
         others = [rank for rank in pool.decode if rank not in failed] if pool else []
-        return self._claim(min(_healthiest(others, ()), key=_by_load)) if others else None
+        if others:
+            decode.move_to(min(_healthiest(others, ()), key=_by_load))
+        return bool(others)
 
     def _claim(self, rank: Rank, load: int = 1) -> Claim:
         rank.last_chosen = next(self._turns)

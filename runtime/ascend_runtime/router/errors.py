@@ -49,3 +49,7 @@ class EngineError(Exception):
 
 class EngineUnreachableError(EngineError):
     """The engine certainly never saw the request."""
+
+
+class HandedBackError(Exception):
+    """Decode ran out of KV cache and dropped the request, for it to be submitted again."""

@@ -5,6 +5,8 @@ import hmac
 import logging
 import re
 import secrets
+from collections.abc import Awaitable
+from typing import TypeVar
 
 from aiohttp import web
 
@@ -18,6 +20,8 @@ _METHODS = {CHAT: "POST", COMPLETIONS: "POST", _MODELS: "GET", _HEALTH: "GET"}
 _ROUTES = ", ".join(f"{method} {path}" for path, method in _METHODS.items())
 _FORWARDED_HEADERS = ("X-Request-Id", "traceparent", "tracestate")
 _PLAIN_HEADER_VALUE = re.compile(r"[ -~]{1,512}")
+
+_Result = TypeVar("_Result")
 
 log = logging.getLogger(__name__)
 
@@ -40,7 +44,7 @@ class PublicPort:
         self.stopping = False
         self._backend = backend
         self._settings = backend.settings
-        self._running: set[asyncio.Task[object]] = set()
+        self._running: set[asyncio.Timeout] = set()
         self._buffered_bytes = 0
 
     async def handle(self, request: web.BaseRequest) -> web.StreamResponse:
@@ -53,12 +57,10 @@ class PublicPort:
             response, status = error.response(), error.status
         except ClientGoneError as error:
             response, status = web.Response(status=error.status), error.status
-        except Exception:
-            log.exception("The router failed on a request")
-            status = 500
-            raise
         finally:
             self._backend.metrics.requests.labels(status).inc()
+        if self.stopping:
+            response.force_close()
         return response
 
     async def _answer(self, request: web.BaseRequest) -> tuple[web.StreamResponse, int]:
@@ -70,16 +72,46 @@ class PublicPort:
         if len(self._running) >= self._settings.max_requests:
             message = f"The router is at its limit of {self._settings.max_requests} requests."
             raise RequestError(429, "too_many_requests", f"{message} Retry shortly.")
-        task = asyncio.current_task()
-        assert task is not None
-        self._running.add(task)
+        if request.path == _MODELS:
+            models = await self._run(list_models(self._backend))
+            return web.Response(body=models, content_type="application/json"), 200
+
+        headers = _forwarded_headers(request)
+        relay = Relay(request, self._backend.metrics, self._settings.client_timeout_seconds)
+        relay.headers["X-Request-Id"] = headers["X-Request-Id"]
+        if self.stopping:
+            # The client's next request then goes to another router.
+            relay.response.force_close()
         try:
-            if request.path == _MODELS:
-                models = await list_models(self._backend)
-                return web.Response(body=models, content_type="application/json"), 200
-            return await self._infer(request)
+            await self._run(self._infer(request, headers, relay))
+        except RequestError as error:
+            if relay.started:
+                await relay.send_events(b"data: %b\n\n" % error.body, last=True)
+                return relay.response, error.status
+            response = error.response()
+            response.headers.update(relay.headers)
+            return response, error.status
         finally:
-            self._running.remove(task)
+            relay.leave_queue()
+        return relay.response, 200
+
+    async def _run(self, work: Awaitable[_Result]) -> _Result:
+        """Count the work as running, and let `interrupt_all` end it with an error."""
+        deadline = asyncio.timeout(None)
+        self._running.add(deadline)
+        try:
+            async with deadline:
+                return await work
+        except (RequestError, ClientGoneError):
+            raise
+        except Exception:
+            if deadline.expired():
+                message = "The router stopped before the answer was complete. Retry."
+                raise RequestError(503, "router_stopped", message) from None
+            log.exception("The router failed on a request")
+            raise RequestError(500, "router_failed", "The router failed; see its log.") from None
+        finally:
+            self._running.remove(deadline)
 
     def _check_key(self, request: web.BaseRequest) -> None:
         if self._settings.api_key is None:
@@ -92,29 +124,15 @@ class PublicPort:
             message = "Send this service's API key in the header `Authorization: Bearer <key>`."
             raise RequestError(401, "invalid_api_key", message)
 
-    async def _infer(self, request: web.BaseRequest) -> tuple[web.StreamResponse, int]:
-        headers = _forwarded_headers(request)
+    async def _infer(self, request: web.BaseRequest, headers: dict[str, str], relay: Relay) -> None:
         raw = await self._read_body(request)
         size = len(raw)
-        relay = Relay(request, self._backend.metrics, self._settings.client_timeout_seconds)
-        relay.headers["X-Request-Id"] = headers["X-Request-Id"]
-        status = 200
         try:
             inference = parse_inference(request.path, raw)
             del raw
             await Exchange(self._backend, inference, headers, relay).run()
-        except RequestError as error:
-            if relay.response is None:
-                response = error.response()
-                response.headers.update(relay.headers)
-                return response, error.status
-            status = error.status
-            await relay.send_events(b"data: %b\n\n" % error.body, last=True)
         finally:
-            relay.leave_queue()
             self._buffered_bytes -= size
-        assert relay.response is not None
-        return relay.response, status
 
     async def _read_body(self, request: web.BaseRequest) -> bytes:
         """Read the body. Its size stays in `_buffered_bytes`, for the caller to take off."""
@@ -146,6 +164,8 @@ class PublicPort:
             if isinstance(error, TimeoutError):
                 message = f"Send the whole body within {seconds:g} seconds."
                 raise RequestError(408, "body_timeout", message) from None
+            if isinstance(error, ConnectionError):
+                raise ClientGoneError(499) from None
             raise
         return b"".join(parts)
 
@@ -157,6 +177,11 @@ class PublicPort:
             )
             raise RequestError(413, "body_too_large", message)
 
+    def interrupt_all(self) -> None:
+        for deadline in self._running:
+            log.warning("The time for draining is over: ending a request with an error")
+            deadline.reschedule(0)
+
     async def wait_until_idle(self) -> None:
         while self._running:
-            await asyncio.sleep(0.05)
+            await asyncio.sleep(0.02)

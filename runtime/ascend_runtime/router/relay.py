@@ -24,13 +24,14 @@ class ClientGoneError(Exception):
 class Relay:
     def __init__(self, request: web.BaseRequest, metrics: Metrics, timeout: float) -> None:
         self.headers: dict[str, str] = {}
-        self.response: web.StreamResponse | None = None
+        self.response = web.StreamResponse()
         self._request = request
         self._metrics = metrics
         self._timeout = timeout
         self._accepted = time.monotonic()
         self._first_token = 0.0
         self._queued = True
+        self.started = False
         metrics.queue_depth.inc()
 
     def leave_queue(self) -> None:
@@ -39,42 +40,41 @@ class Relay:
             self._metrics.queue_depth.dec()
 
     async def send_whole(self, body: bytes) -> None:
-        self.response = web.Response(
-            body=body, content_type="application/json", headers=self.headers
-        )
-        await self._write(self.response, body, last=True)
+        self.leave_queue()
+        self.response.content_length = len(body)
+        self.headers["Content-Type"] = "application/json"
+        await self._write(body, last=True)
 
     async def send_events(self, events: bytes, last: bool = False) -> None:
-        if self.response is None:
-            self.leave_queue()
-            self._first_token = time.monotonic()
-            self._metrics.time_to_first_token.observe(self._first_token - self._accepted)
-            self.response = web.StreamResponse(headers=_STREAM_HEADERS | self.headers)
-        await self._write(self.response, events, last)
+        if self.started:
+            return await self._write(events, last)
+        self._first_token = time.monotonic()
+        self.headers.update(_STREAM_HEADERS)
+        self.leave_queue()
+        self._metrics.time_to_first_token.observe(self._first_token - self._accepted)
+        return await self._write(events, last)
 
     def record_pace(self, tokens: int) -> None:
         if tokens > 1:
-            self._metrics.time_per_token.observe(
-                (time.monotonic() - self._first_token) / (tokens - 1)
-            )
+            seconds = time.monotonic() - self._first_token
+            self._metrics.time_per_token.observe(seconds / (tokens - 1))
 
-    async def _write(self, response: web.StreamResponse, data: bytes, last: bool) -> None:
+    async def _write(self, data: bytes, last: bool) -> None:
         transport = self._request.transport
         if transport is None:
             raise ClientGoneError(499)
+        write = self.response.write_eof if last else self.response.write
         try:
-            if not response.prepared:
-                await response.prepare(self._request)
-            writing = (
-                response.write_eof(b"" if isinstance(response, web.Response) else data)
-                if last
-                else response.write(data)
-            )
+            if not self.started:
+                self.started = True
+                self.response.headers.update(self.headers)
+                await self.response.prepare(self._request)
             if len(data) < _NEVER_BLOCKS_BYTES and not transport.get_write_buffer_size():
-                await writing
+                await write(data)
             else:
+                # Meanwhile nothing is read from the engine, so a slow client costs no memory here.
                 async with asyncio.timeout(self._timeout):
-                    await writing
+                    await write(data)
         except TimeoutError:
             transport.abort()
             raise ClientGoneError(408) from None

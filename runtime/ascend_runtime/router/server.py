@@ -68,3 +68,5 @@ async def _drain(settings: Settings, public: PublicPort, listener: web.TCPSite) 
     await listener.stop()
     with suppress(TimeoutError):
         await asyncio.wait_for(public.wait_until_idle(), settings.drain_seconds)
+    public.interrupt_all()
+    await public.wait_until_idle()

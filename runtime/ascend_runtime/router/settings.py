@@ -25,7 +25,7 @@ class Settings:
     drain_seconds: float = _flag(300.0, "further time for running requests to end", least=0)
     max_requests: int = _flag(2048, "requests in progress at once")
     max_body_bytes: int = _flag(32 * _MIB, "size of one request body")
-    max_buffered_bytes: int = _flag(128 * _MIB, "size of all request bodies held at once")
+    max_buffered_bytes: int = _flag(256 * _MIB, "size of all request bodies held at once")
     client_timeout_seconds: float = _flag(
         60.0, "time for a client to send its body, or to make room for more output", least=0.01
     )

@@ -1,0 +1,117 @@
+"""Retries before the first byte, and errors after it."""
+
+import pytest
+
+from tests.support.router_pods import free_ports, pod
+from tests.support.router_rig import (
+    CHAT,
+    Gate,
+    event,
+    events_in,
+    replying,
+    streaming,
+    text_in,
+    text_of,
+)
+
+pytestmark = pytest.mark.asyncio
+
+OPENING = event({"choices": [{"index": 0, "delta": {"role": "assistant", "content": ""}}]})
+TOKEN = event({"choices": [{"index": 0, "delta": {"content": "a"}}]})
+ABORT = event({"choices": [{"index": 0, "delta": {}, "finish_reason": "abort"}]})
+ERROR = event({"error": {"message": "KV load failed", "code": 500}})
+DONE = b"data: [DONE]\n\n"
+
+
+@pytest.mark.parametrize(
+    "failure", [replying(500, {}), replying(200, {"choices": [{}]}), streaming(drop=True)]
+)
+async def test_a_failing_prefill_is_retried_elsewhere(rig, failure):
+    bad, decode = await rig.start_pair()
+    good = await rig.engine()
+    bad.scripts = [failure]
+    rig.set_pods(pod("prefill-0", [bad.port, good.port]), pod("decode-0", [decode.port]))
+    assert text_in(await rig.stream(max_tokens=2)) == text_of(2)
+    assert [body["kv_transfer_params"]["remote_port"] for body in decode.bodies] == [good.port]
+    assert await rig.metric("engine_failures_total", role="prefill") == 1
+
+
+@pytest.mark.parametrize(
+    "failure",
+    [
+        replying(503, {}),
+        streaming(),
+        streaming(OPENING, ERROR, DONE),
+        streaming(OPENING, DONE),
+        streaming(OPENING, TOKEN[:20], drop=True),
+    ],
+)
+async def test_decode_failing_before_a_token_is_retried_with_a_fresh_hand_over(rig, failure):
+    prefill, bad = await rig.start_pair()
+    good = await rig.engine()
+    bad.scripts = [failure]
+    rig.set_pods(pod("prefill-0", [prefill.port]), pod("decode-0", [bad.port, good.port]))
+    events = await rig.stream(CHAT, max_tokens=2)
+    assert (text_in(events), len(events)) == (text_of(2), 4)
+    assert (len(prefill.bodies), len(bad.bodies), len(good.bodies)) == (2, 1, 1)
+
+
+async def test_an_unreachable_decode_passes_its_hand_over_on(rig):
+    prefill, decode = await rig.start_pair()
+    closed = pod("decode-1", free_ports(1))
+    rig.set_pods(pod("prefill-0", [prefill.port]), closed, pod("decode-0", [decode.port]))
+    assert (await rig.post()).status == 200
+    assert await rig.metric("engine_failures_total", role="decode") == 1
+    assert len(prefill.bodies) == 1
+    assert await rig.metric("requests_in_flight") == 0
+
+
+async def test_a_pairing_whose_prefill_fails_is_left_for_another(rig):
+    prefill, decode = await rig.start_pair()
+    broken = pod("prefill-1", free_ports(1), "b"), pod("decode-1", free_ports(4), "b")
+    rig.set_pods(*broken, pod("prefill-0", [prefill.port]), pod("decode-0", [decode.port]))
+    assert (await rig.post()).status == 200
+    assert await rig.metric("engine_failures_total") == 1
+
+
+@pytest.mark.parametrize("ending", [[], [DONE], [ERROR, DONE], [ABORT, DONE], [TOKEN[:20]], None])
+async def test_a_stream_cut_short_ends_in_an_error_event(rig, ending):
+    _, decode = await rig.start_pair()
+    gate = Gate()
+
+    async def cut_short(request):
+        response = await streaming(OPENING, TOKEN, gate=gate, drop=ending is None)(request)
+        for part in ending or ():
+            await response.write(part)
+        return response
+
+    decode.scripts = [cut_short]
+    response = await rig.post(CHAT, stream=True)
+    gate.opened.set()
+    events = events_in(await response.read())
+    assert (text_in(events), events[-1]["error"]["code"]) == ("a", "engine_failed")
+    assert len(decode.bodies) == await rig.metric("requests_total", code="502") == 1
+
+
+async def test_attempts_are_bounded_and_an_aborted_answer_is_no_200(rig):
+    _, decode = await rig.start_pair(attempts=2)
+    decode.scripts = [{"end": {"finish_reason": "abort"}, "after": 1}] * 3
+    assert ((await rig.post()).status, len(decode.bodies)) == (502, 2)
+
+
+@pytest.mark.parametrize("phase", [0, 1])
+async def test_an_engines_refusal_is_passed_on_without_retry(rig, phase):
+    engines = await rig.start_pair()
+    refusal = {"error": {"message": "too long", "code": 400}}
+    engines[phase].scripts = [replying(400, refusal)]
+    response = await rig.post(stream=True)
+    assert (response.status, await response.json()) == (400, refusal)
+    assert len(engines[phase].bodies) == 1
+
+
+async def test_without_a_compatible_prefill_decode_is_not_used(rig):
+    prefill, decode = await rig.start_pair()
+    rig.set_pods(pod("prefill-0", [prefill.port], "a"), pod("decode-0", [decode.port], "b"))
+    response = await rig.post()
+    assert (response.status, response.headers["Retry-After"]) == (503, "1")
+    assert prefill.bodies == decode.bodies == []

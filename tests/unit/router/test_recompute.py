@@ -1,0 +1,153 @@
+"""Decode hands a request back, and the client never notices."""
+
+import asyncio
+
+import pytest
+
+from ascend_runtime.router.bodies import parse_inference
+from ascend_runtime.router.continuation import Continuation
+from ascend_runtime.router.errors import HandedBackError, RequestError
+from ascend_runtime.router.replay import Replay
+from tests.support.router_rig import (
+    CHAT,
+    COMPLETIONS,
+    Gate,
+    choices_in,
+    event,
+    events_in,
+    text_in,
+    text_of,
+)
+
+BACK = {"finish_reason": "stop", "stop_reason": "recomputed"}
+USAGE = {"include_usage": True}
+
+
+def handed_back(after, **more):
+    return {"end": BACK, "after": after, **more}
+
+
+async def stream_handed_back(rig, decode, path, scripts, **fields):
+    """The client has the first token before the first script goes on."""
+    gate = Gate()
+    decode.scripts = [scripts[0] | {"gate": gate}, *scripts[1:]]
+    response = await rig.post(path, stream=True, **fields)
+    gate.opened.set()
+    return events_in(await response.read())
+
+
+@pytest.mark.asyncio
+@pytest.mark.parametrize("path", [COMPLETIONS, CHAT])
+@pytest.mark.parametrize("fields", [{}, {"stop": ["x"], "return_token_ids": True}])
+async def test_a_stream_arrives_whole(rig, path, fields):
+    prefill, decode = await rig.start_pair()
+    scripts = [handed_back(3), handed_back(0), handed_back(4, group=2), {"group": 3}]
+    events = await stream_handed_back(
+        rig, decode, path, scripts, max_tokens=9, stream_options=USAGE, **fields
+    )
+    choices = choices_in(events)
+    assert (text_in(events), events[-1]) == (text_of(9), "[DONE]")
+    assert [c["finish_reason"] for c in choices if c.get("finish_reason")] == ["length"]
+    assert sum("role" in c.get("delta", ()) for c in choices) == (path == CHAT)
+    assert [i for c in choices for i in c.get("token_ids", ())] == (
+        list(range(4, 13)) if fields else []
+    )
+    assert [e["usage"] for e in events[:-1] if "usage" in e] == [
+        {"prompt_tokens": 3, "completion_tokens": 9}
+    ]
+    assert len({chunk["id"] for chunk in events[:-1]}) == 1
+    assert (len(prefill.bodies), await rig.metric("recomputes_total")) == (4, 3)
+    assert [body["max_tokens"] for body in decode.bodies] == ([9] * 4 if fields else [9, 6, 6, 2])
+
+
+@pytest.mark.asyncio
+@pytest.mark.parametrize("group", [1, 3])
+async def test_half_a_character_is_generated_again(rig, group):
+    prefill, decode = await rig.start_pair()
+    decode.half_characters = [6]
+    events = await stream_handed_back(
+        rig, decode, COMPLETIONS, [handed_back(3, silent=[6], group=group)], min_tokens=5
+    )
+    assert text_in(events) == text_of(16)
+    assert prefill.bodies[1]["prompt"] == decode.bodies[1]["prompt"] == [1, 2, 3, 4, 5]
+    assert decode.bodies[1]["min_tokens"] == 3
+
+
+@pytest.mark.asyncio
+async def test_an_unstreamed_request_starts_again_a_bounded_number_of_times(rig):
+    _, decode = await rig.start_pair(max_recomputes=2)
+    decode.scripts = [handed_back(2)] * 2
+    assert text_in([await (await rig.post(max_tokens=5)).json()]) == text_of(5)
+    decode.scripts = [handed_back(2)] * 3
+    response = await rig.post()
+    assert (response.status, (await response.json())["error"]["code"]) == (
+        503,
+        "kv_cache_exhausted",
+    )
+
+
+@pytest.mark.parametrize(
+    "field",
+    [
+        '"stop": "x"',
+        '"logprobs": 0',
+        '"tools": [{}]',
+        '"presence_penalty": 1',
+        '"response_format": {"type": "json_object"}',
+        '"messages": [{"content": [{"type": "image_url"}]}]',
+    ],
+)
+def test_a_sample_that_cannot_be_continued_gets_a_seed_to_be_replayed(field):
+    def parse(more=""):
+        return parse_inference(CHAT, f'{{"stream": true, {field}{more}}}'.encode())
+
+    assert not parse().continuable
+    assert isinstance(parse().fields["seed"], int)
+    assert parse(', "seed": 0').fields["seed"] == 0
+    assert "seed" not in parse(', "temperature": 0').fields
+
+
+def joined(kind, body, first, second):
+    """The choices that the client gets from two streams, which arrive a byte at a time."""
+    transcript, output = kind(parse_inference(CHAT, body)), []
+
+    def feed(choices):
+        for byte in b"".join(event({"choices": [choice]}) for choice in choices):
+            transcript.feed(bytes([byte]), output)
+
+    with pytest.raises(HandedBackError):
+        feed([*first, {"index": 0, "delta": {}, **BACK}])
+    asyncio.run(transcript.resubmit(detokenize=None))
+    feed(second)
+    return choices_in(events_in(b"".join(output)))
+
+
+def said(text, index=0, **more):
+    return {"index": index, "delta": {"content": text}, **more}
+
+
+def test_replay_joins_a_tool_call_in_its_middle():
+    def call(function, **more):
+        return {"index": 0, "delta": {"tool_calls": [{"index": 0, "function": function, **more}]}}
+
+    first = [call({"name": "f"}, id="one"), call({"arguments": '{"é'})]
+    second = [call({"name": "f"}, id="two"), call({"arguments": '{"é": 1}'})]
+    assert joined(Replay, b"{}", first, second) == [*first, call({"arguments": '": 1}'})]
+
+
+def test_replay_keeps_choices_apart_and_logprobs_in_step():
+    first = [said("a", logprobs={"content": [1]}), said("x", 1, finish_reason="stop")]
+    second = [said("x", 1, finish_reason="stop"), said("ab", logprobs={"content": [1, 2]})]
+    expected = [*first, said("b", logprobs={"content": [2]})]
+    assert joined(Replay, b'{"n": 2}', first, second) == expected
+
+
+@pytest.mark.parametrize("second", [said("axc"), said("a", finish_reason="stop")])
+def test_replay_never_splices_two_different_answers(second):
+    with pytest.raises(RequestError, match="began differently"):
+        joined(Replay, b"{}", [said("ab")], [second])
+
+
+def test_continuing_without_token_ids_is_an_error():
+    with pytest.raises(RequestError, match="no token ids"):
+        joined(Continuation, b'{"stream": true}', [said("a", prompt_token_ids=[1])], [])
