@@ -7,7 +7,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import MISSING, dataclass, field, fields
 from typing import Any
 
-API_KEY_VARIABLE = "AIS_API_KEY"
+from ascend_runtime import contract
+
 _MIB = 2**20
 
 
@@ -62,11 +63,11 @@ def parse_settings(arguments: Sequence[str]) -> Settings:
             help=f"{meaning} (default: %(default)r)",
         )
     flags = vars(parser.parse_args(arguments))
-    api_key = os.environ.get(API_KEY_VARIABLE)
+    api_key = os.environ.get(contract.API_KEY)
     # Secrets made from files often end in a newline, which no header can carry.
     settings = Settings(**flags, api_key=api_key and api_key.strip())
     if settings.api_key == "":
-        parser.error(f"{API_KEY_VARIABLE} is empty: give it a key, or unset it to ask for none")
+        parser.error(f"{contract.API_KEY} is empty: give it a key, or unset it to ask for none")
     if settings.port == settings.admin_port:
         parser.error("--admin-port must differ from --port")
     if settings.max_body_bytes > settings.max_buffered_bytes:

@@ -1,0 +1,112 @@
+"""A scripted prefill and decode engine, cheap enough for a router to be the bottleneck.
+
+python -m benchmarks.router_engine PORT...
+"""
+
+import asyncio
+import re
+import sys
+from typing import Any, cast
+
+import orjson
+import uvloop
+
+TOKEN_TEXT = b'"content":" token"'
+_HEAD = {"id": "chatcmpl-" + "0" * 32, "created": 1, "model": "scripted"}
+_CONTENT_LENGTH = re.compile(rb"content-length: *(\d+)", re.IGNORECASE)
+_HAND_OVER = {
+    "do_remote_prefill": True,
+    "do_remote_decode": False,
+    "remote_block_ids": [[1, 2, 3, 4]],
+    "remote_engine_id": "scripted",
+    "remote_host": "127.0.0.1",
+    "remote_port": 1,
+}
+
+
+def _http_chunk(payload: bytes) -> bytes:
+    return b"%x\r\ndata: %b\n\n\r\n" % (len(payload) + 8, payload)
+
+
+def _event(delta: dict[str, str], choice: dict[str, Any], **more: Any) -> bytes:
+    whole = {"index": 0, "delta": delta, "logprobs": None, "finish_reason": None, **choice}
+    chunk = {**_HEAD, "object": "chat.completion.chunk", "choices": [whole], **more}
+    return _http_chunk(orjson.dumps(chunk))
+
+
+class Connection(asyncio.Protocol):
+    """Besides vLLM's fields, a request may give `step_seconds`, the time between its tokens."""
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        self._transport = cast(asyncio.Transport, transport)
+        self._loop = asyncio.get_running_loop()
+        self._received = b""
+
+    def data_received(self, data: bytes) -> None:
+        self._received += data
+        head, complete, body = self._received.partition(b"\r\n\r\n")
+        length = _CONTENT_LENGTH.search(head)
+        if not complete or (length and len(body) < int(length[1])):
+            return
+        self._received = b""
+        if not body:
+            self._send_whole({})
+            return
+        request = orjson.loads(body)
+        transfer = request.get("kv_transfer_params") or {}
+        if not transfer:
+            # Else a router that skipped prefill would look fast.
+            self._transport.write(b"HTTP/1.1 400 No hand-over\r\nContent-Length: 0\r\n\r\n")
+        elif request.get("stream"):
+            self._begin_stream(request)
+        else:
+            message = {"role": "assistant", "content": " token"}
+            self._send_whole(
+                {
+                    **_HEAD,
+                    "choices": [{"index": 0, "message": message, "finish_reason": "length"}],
+                    "usage": {"prompt_tokens": 256, "completion_tokens": 1, "total_tokens": 257},
+                    "kv_transfer_params": _HAND_OVER if transfer.get("do_remote_decode") else None,
+                }
+            )
+
+    def _send_whole(self, answer: dict[str, Any]) -> None:
+        body = orjson.dumps(answer)
+        head = b"HTTP/1.1 200 OK\r\nContent-Type: application/json\r\nContent-Length: %d\r\n\r\n"
+        self._transport.write(head % len(body) + body)
+
+    def _begin_stream(self, request: dict[str, Any]) -> None:
+        with_ids = request.get("return_token_ids")
+        ids = {"token_ids": [1234] if with_ids else None}
+        self._token = _event({"content": " token"}, ids)
+        self._last = _event({"content": " token"}, {**ids, "finish_reason": "length"})
+        self._left = request["max_tokens"]
+        self._step_seconds = request.get("step_seconds", 0)
+        prompt_ids = list(range(1000, 1256)) if with_ids else None
+        self._transport.write(
+            b"HTTP/1.1 200 OK\r\nContent-Type: text/event-stream\r\n"
+            b"Transfer-Encoding: chunked\r\n\r\n"
+            + _event({"role": "assistant", "content": ""}, {}, prompt_token_ids=prompt_ids)
+        )
+        self._step()
+
+    def _step(self) -> None:
+        """One token per turn of the loop, so that streams interleave as in a real batch."""
+        if self._transport.is_closing():
+            return
+        self._left -= 1
+        if not self._left:
+            self._transport.write(self._last + _http_chunk(b"[DONE]") + b"0\r\n\r\n")
+            return
+        self._transport.write(self._token)
+        self._loop.call_later(self._step_seconds, self._step)
+
+
+async def serve(ports: list[int]) -> None:
+    for port in ports:
+        await asyncio.get_running_loop().create_server(Connection, "127.0.0.1", port)
+    await asyncio.Event().wait()
+
+
+if __name__ == "__main__":
+    uvloop.run(serve([int(port) for port in sys.argv[1:]]))

@@ -1,0 +1,216 @@
+"""Real decode runs out of KV cache and hands requests back; the router's answers stay whole."""
+
+import asyncio
+import json
+import os
+import subprocess
+import time
+import urllib.request
+from pathlib import Path
+
+import aiohttp
+import pytest
+import uvloop
+from prometheus_client.parser import text_string_to_metric_families
+from vllm.entrypoints.launchers.api_server.entry import run_server
+from vllm.entrypoints.launchers.cli_args import make_arg_parser
+from vllm.utils.argparse_utils import FlexibleArgumentParser
+
+from tests.engine.instance import Processes, ports
+from tests.support import models
+from tests.support.router_pods import router_command
+
+CHECKOUT = Path(__file__).parents[2]
+CHAT, COMPLETIONS = "/v1/chat/completions", "/v1/completions"
+CHAT_TEMPLATE = "{% for message in messages %}{{ message.content }} {% endfor %}w9"
+BLOCK, PROMPT_TOKENS, NEW_TOKENS = 128, 116, 36
+# One block is reserved. Three prompts fit, but only one of them can grow into a second block.
+DECODE_BLOCKS, CLIENTS = 5, 3
+
+
+def serve(flags):
+    uvloop.run(run_server(make_arg_parser(FlexibleArgumentParser()).parse_args(flags)))
+
+
+def engine_flags(model, port, kv_role):
+    one_rank = {"dp_size": 1, "tp_size": 1}
+    transfer = {
+        "kv_connector": "MooncakeConnectorV1",
+        "kv_role": kv_role,
+        "kv_port": port + 10,
+        "kv_connector_extra_config": {"prefill": one_rank, "decode": one_rank},
+    }
+    return [
+        f"--model={model}",
+        "--host=127.0.0.1",
+        f"--port={port}",
+        "--dtype=float32",
+        "--enforce-eager",
+        f"--block-size={BLOCK}",
+        f"--max-model-len={2 * BLOCK}",
+        "--max-num-seqs=8",
+        "--no-enable-prefix-caching",
+        f"--chat-template={CHAT_TEMPLATE}",
+        f"--kv-transfer-config={json.dumps(transfer)}",
+    ]
+
+
+class Service:
+    def __init__(self):
+        self.model = models.folder() / "llama"
+        self.prefill, self.decode, self.port, self.admin = (next(ports) for _ in range(4))
+
+    def metric(self, port, name, **labels):
+        with urllib.request.urlopen(f"http://127.0.0.1:{port}/metrics", timeout=30) as reply:
+            families = text_string_to_metric_families(reply.read().decode())
+        samples = (sample for family in families for sample in family.samples)
+        return sum(
+            s.value for s in samples if s.name == name and labels.items() <= s.labels.items()
+        )
+
+    async def ask_at_once(self, path, bodies):
+        """Each answer as a list of chunks; an unstreamed one is a single chunk."""
+
+        async def ask(body):
+            async with http.post(f"http://127.0.0.1:{self.port}{path}", json=body) as response:
+                text = await response.text()
+            assert response.status == 200, text
+            if not body["stream"]:
+                return [json.loads(text)]
+            *events, last = text.strip().split("\n\n")
+            assert last == "data: [DONE]"
+            return [json.loads(event.removeprefix("data: ")) for event in events]
+
+        async with aiohttp.ClientSession() as http:
+            return await asyncio.gather(*map(ask, bodies))
+
+
+def answers_health(port):
+    try:
+        urllib.request.urlopen(f"http://127.0.0.1:{port}/health", timeout=5).close()
+    except OSError:
+        return False
+    return True
+
+
+@pytest.fixture(scope="module")
+def service():
+    made = Service()
+    decode_flags = [
+        *engine_flags(made.model, made.decode, "kv_consumer"),
+        f"--num-gpu-blocks-override={DECODE_BLOCKS}",
+        '--additional-config={"scheduler_config": {"recompute_scheduler_enable": true}}',
+    ]
+    prefill_flags = engine_flags(made.model, made.prefill, "kv_producer")
+    pods = [
+        {"instance": "prefill-0", "ports": [made.prefill]},
+        {"instance": "decode-0", "ports": [made.decode]},
+    ]
+    python = os.environ.get("AIS_PYTHON", str(CHECKOUT / ".venv/bin/python"))
+    command = router_command(python, pods, made.port, made.admin)
+
+    def route():
+        # The emulator's variables are for the engine's Python alone.
+        return subprocess.call(command, cwd=CHECKOUT, env={"PATH": os.defpath})
+
+    with Processes() as processes:
+        started = {
+            "prefill": (made.prefill, processes.fork("prefill", {}, (), serve, prefill_flags)),
+            "decode": (made.decode, processes.fork("decode", {}, (), serve, decode_flags)),
+            "router": (made.port, processes.fork("router", {}, (), route)),
+        }
+        for name, (port, process) in started.items():
+            while not answers_health(port):
+                assert process.is_alive(), processes.log(name)[-6000:]
+                time.sleep(0.2)
+        yield made
+
+
+@pytest.fixture(scope="module")
+def expected(service, oracle):
+    # The tokenizer would split any word that begins like its end token, `w2`.
+    prompts = [
+        [300 + (client * 131 + position * 7) % 200 for position in range(PROMPT_TOKENS - 1)] + [9]
+        for client in range(CLIENTS)
+    ]
+    return [oracle.answer(service.model, prompt, NEW_TOKENS) for prompt in prompts]
+
+
+def words(token_ids):
+    """The test tokenizer spells token 7 as `w7`, so equal text means equal tokens."""
+    return [f"w{token}" for token in token_ids]
+
+
+def text_of(choice):
+    return (
+        choice.get("text")
+        or (choice.get("delta") or choice.get("message") or {}).get("content")
+        or ""
+    )
+
+
+def request_body(path, prompt, **fields):
+    if path == CHAT:
+        fields["messages"] = [{"role": "user", "content": " ".join(words(prompt[:-1]))}]
+    else:
+        fields["prompt"] = " ".join(words(prompt))
+    if fields["stream"]:
+        fields["stream_options"] = {"include_usage": True}
+    return {
+        "max_tokens": NEW_TOKENS,
+        "temperature": 0,
+        "ignore_eos": True,
+        "skip_special_tokens": False,
+        **fields,
+    }
+
+
+@pytest.mark.parametrize("path", [COMPLETIONS, CHAT])
+@pytest.mark.parametrize(
+    "fields",
+    [
+        pytest.param({"stream": False}, id="restarted"),
+        pytest.param({"stream": True}, id="continued"),
+        pytest.param({"stream": True, "stream_interval": 3}, id="continued-in-groups"),
+        pytest.param({"stream": True, "stop": "never said"}, id="replayed"),
+    ],
+)
+def test_answers_stay_whole_when_decode_runs_out_of_kv_cache(service, expected, path, fields):
+    by_source = service.decode, "vllm:prompt_tokens_by_source_total"
+    computed_before = service.metric(*by_source, source="local_compute")
+    before = service.metric(service.admin, "ais_router_recomputes_total")
+    bodies = [request_body(path, answer.prompt, **fields) for answer in expected]
+    answers = asyncio.run(service.ask_at_once(path, bodies))
+
+    for chunks, wanted in zip(answers, expected, strict=True):
+        choices = [choice for chunk in chunks for choice in chunk["choices"]]
+        assert "".join(map(text_of, choices)).split() == words(wanted.tokens)
+        assert [c["finish_reason"] for c in choices if c.get("finish_reason")] == ["length"]
+        usage = chunks[-1]["usage"]
+        assert (usage["prompt_tokens"], usage["completion_tokens"]) == (PROMPT_TOKENS, NEW_TOKENS)
+        assert len({chunk["id"] for chunk in chunks}) == 1
+    assert service.metric(service.admin, "ais_router_recomputes_total") > before
+    assert service.metric(service.admin, "ais_router_engine_failures_total") == 0
+    assert service.metric(*by_source, source="local_compute") == computed_before
+    assert service.metric(*by_source, source="external_kv_transfer") > 0
+
+
+@pytest.mark.parametrize("stop", ["stop", "stop_token_ids"])
+def test_prefill_hands_over_even_if_its_one_token_is_a_stop(service, expected, stop):
+    wanted = expected[0]
+    first = wanted.tokens[:1]
+    body = request_body(COMPLETIONS, wanted.prompt, stream=False)
+    body[stop] = words(first) if stop == "stop" else first
+    ((answer,),) = asyncio.run(service.ask_at_once(COMPLETIONS, [body]))
+    assert answer["choices"][0]["stop_reason"] == body[stop][0]
+    assert answer["usage"]["completion_tokens"] == 1
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_several_prompts_each_get_their_own_answer(service, expected, stream):
+    body = request_body(COMPLETIONS, [], stream=stream)
+    body["prompt"] = [wanted.prompt for wanted in expected[:2]]
+    (chunks,) = asyncio.run(service.ask_at_once(COMPLETIONS, [body]))
+    for index, wanted in enumerate(expected[:2]):
+        choices = [c for chunk in chunks for c in chunk["choices"] if c["index"] == index]
+        assert "".join(map(text_of, choices)).split() == words(wanted.tokens)
