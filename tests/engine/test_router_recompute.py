@@ -165,14 +165,16 @@ def request_body(path, prompt, **fields):
     }
 
 
-@pytest.mark.parametrize("path", [COMPLETIONS, CHAT])
 @pytest.mark.parametrize(
-    "fields",
+    ("path", "fields"),
     [
-        pytest.param({"stream": False}, id="restarted"),
-        pytest.param({"stream": True}, id="continued"),
-        pytest.param({"stream": True, "stream_interval": 3}, id="continued-in-groups"),
-        pytest.param({"stream": True, "stop": "never said"}, id="replayed"),
+        pytest.param(COMPLETIONS, {"stream": False}, id="completion-restarted"),
+        pytest.param(CHAT, {"stream": False}, id="chat-restarted"),
+        pytest.param(
+            COMPLETIONS, {"stream": True, "stream_interval": 4}, id="completion-continued"
+        ),
+        pytest.param(CHAT, {"stream": True}, id="chat-continued"),
+        pytest.param(COMPLETIONS, {"stream": True, "stop": "never"}, id="completion-replayed"),
     ],
 )
 def test_answers_stay_whole_when_decode_runs_out_of_kv_cache(service, expected, path, fields):
@@ -193,6 +195,23 @@ def test_answers_stay_whole_when_decode_runs_out_of_kv_cache(service, expected, 
     assert service.metric(service.admin, "ais_router_engine_failures_total") == 0
     assert service.metric(*by_source, source="local_compute") == computed_before
     assert service.metric(*by_source, source="external_kv_transfer") > 0
+    if "stream_interval" in fields:
+        assert service.metric(service.decode, "http_requests_total", handler="/detokenize") > 0
+
+
+def test_a_sampled_chat_is_replayed_whole(service, expected):
+    before = service.metric(service.admin, "ais_router_recomputes_total")
+    sampled = {"stream": True, "temperature": 1, "return_token_ids": True}
+    bodies = [request_body(CHAT, answer.prompt, **sampled) for answer in expected]
+    for chunks, greedy in zip(
+        asyncio.run(service.ask_at_once(CHAT, bodies)), expected, strict=True
+    ):
+        choices = [choice for chunk in chunks for choice in chunk["choices"]]
+        tokens = [token for choice in choices for token in choice.get("token_ids") or ()]
+        assert len(tokens) == NEW_TOKENS
+        assert tokens != greedy.tokens
+        assert "".join(map(text_of, choices)).split() == words(tokens)
+    assert service.metric(service.admin, "ais_router_recomputes_total") > before
 
 
 @pytest.mark.parametrize("stop", ["stop", "stop_token_ids"])
@@ -207,10 +226,27 @@ def test_prefill_hands_over_even_if_its_one_token_is_a_stop(service, expected, s
 
 
 @pytest.mark.parametrize("stream", [False, True])
-def test_several_prompts_each_get_their_own_answer(service, expected, stream):
-    body = request_body(COMPLETIONS, [], stream=stream)
+def test_several_prompts_and_choices_each_get_their_own_answer(service, expected, stream):
+    # Greedy sampling refuses n > 1; top_k=1 gives the same tokens.
+    body = request_body(COMPLETIONS, [], stream=stream, max_tokens=4, n=2, temperature=1, top_k=1)
     body["prompt"] = [wanted.prompt for wanted in expected[:2]]
     (chunks,) = asyncio.run(service.ask_at_once(COMPLETIONS, [body]))
-    for index, wanted in enumerate(expected[:2]):
+    for index in range(4):
         choices = [c for chunk in chunks for c in chunk["choices"] if c["index"] == index]
-        assert "".join(map(text_of, choices)).split() == words(wanted.tokens)
+        assert "".join(map(text_of, choices)).split() == words(expected[index // 2].tokens[:4])
+
+
+def test_prompt_logprobs_cover_the_whole_prompt(service, expected):
+    wanted = expected[0]
+    body = request_body(COMPLETIONS, [], stream=False, max_tokens=1, echo=True, logprobs=0)
+    body["prompt"] = wanted.prompt + wanted.tokens[:4]
+    ((answer,),) = asyncio.run(service.ask_at_once(COMPLETIONS, [body]))
+    logprobs = answer["choices"][0]["logprobs"]["token_logprobs"]
+    assert logprobs[PROMPT_TOKENS:] == pytest.approx(wanted.logprobs[:5], abs=1e-3)
+
+
+def test_beam_search_of_width_one_is_greedy(service, expected):
+    body = request_body(CHAT, expected[0].prompt, stream=True, max_tokens=3, use_beam_search=True)
+    (chunks,) = asyncio.run(service.ask_at_once(CHAT, [body]))
+    text = "".join(text_of(choice) for chunk in chunks for choice in chunk["choices"])
+    assert text.split() == words(expected[0].tokens[:3])

@@ -161,15 +161,21 @@ def text_in(events):
 
 
 class Rig(AsyncExitStack):
-    async def engine(self):
-        engine = Engine()
-        runner = web.ServerRunner(
-            web.Server(engine.handle, handler_cancellation=True), shutdown_timeout=0.01
-        )
+    async def __aenter__(self):
+        self.http = await self.enter_async_context(aiohttp.ClientSession())
+        return self
+
+    async def serve(self, handler):
+        server = web.Server(handler, handler_cancellation=True)
+        runner = web.ServerRunner(server, shutdown_timeout=0.01)
         await runner.setup()
         self.push_async_callback(runner.cleanup)
         await web.TCPSite(runner, "127.0.0.1", 0).start()
-        engine.port = runner.addresses[0][1]
+        return runner.addresses[0][1]
+
+    async def engine(self):
+        engine = Engine()
+        engine.port = await self.serve(engine.handle)
         return engine
 
     async def start(self, **settings):
@@ -186,7 +192,6 @@ class Rig(AsyncExitStack):
         self.router = asyncio.create_task(serve_until(self.stop, chosen, follow))
         self.push_async_callback(asyncio.wait_for, self.router, 10)
         self.callback(self.stop.set)
-        self.http = await self.enter_async_context(aiohttp.ClientSession())
         await following.wait()
 
     async def start_pair(self, **settings):

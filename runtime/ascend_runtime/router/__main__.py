@@ -1,6 +1,7 @@
 """Route to the pods of one service, as the Kubernetes API reports them."""
 
 import logging
+import resource
 import sys
 from functools import partial
 
@@ -22,6 +23,9 @@ async def route_service(settings: Settings) -> None:
 def main() -> None:
     settings = parse_settings(sys.argv[1:])
     logging.basicConfig(level=logging.INFO, format="%(asctime)s %(levelname)s %(message)s")
+    # Each request holds two sockets, and containers often start with a limit of 1024.
+    _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
     try:
         uvloop.run(route_service(settings))
     except NoClusterError as error:

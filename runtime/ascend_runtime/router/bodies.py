@@ -14,6 +14,8 @@ COMPLETIONS = "/v1/completions"
 HANDED_BACK = "recomputed"
 
 _DEFAULT_COMPLETION_TOKENS = 16
+# Parsed, a value of two bytes can take a hundred.
+_MOST_VALUES, _MOST_FIELDS = 2_000_000, 256
 # These make an engine connect to an address of the sender's choice.
 _TRANSFER_FIELDS = ("kv_transfer_params", "ec_transfer_params")
 # vLLM coerces "2" or "yes", so the router would otherwise read these differently from the engine.
@@ -106,6 +108,9 @@ class Inference:
 
 def parse_inference(path: str, raw: bytes) -> Inference:
     """Engines get only what is serialised from this, so no duplicate or escaped key slips by."""
+    if len(raw) > _MOST_VALUES and sum(map(raw.count, b",[{")) > _MOST_VALUES:
+        message = f"The body has over {_MOST_VALUES} commas and brackets. Split the request."
+        raise RequestError(413, "body_too_large", message)
     try:
         body = orjson.loads(raw)
         _check(body)
@@ -117,6 +122,9 @@ def parse_inference(path: str, raw: bytes) -> Inference:
 def _check(body: object) -> None:
     if not isinstance(body, dict):
         raise RequestError(400, "invalid_json", "Send the body as one JSON object.")
+    if len(body) > _MOST_FIELDS:
+        message = f"The body has over {_MOST_FIELDS} fields. Send only those of the API."
+        raise RequestError(413, "body_too_large", message)
     for name in _FIELD_TYPES.keys() & body.keys():
         kind, wanted = _FIELD_TYPES[name]
         if body[name] is not None and type(body[name]) is not kind:

@@ -1,80 +1,62 @@
-"""HTTP calls to engines."""
+"""HTTP calls to engines, on pooled connections."""
 
+import asyncio
 import socket
+from weakref import WeakKeyDictionary
 
-import aiohttp
-from aiohttp import AddrInfoType
-
-from ascend_runtime.router.errors import EngineError, EngineUnreachableError
+from ascend_runtime.router.connection import Connection
+from ascend_runtime.router.errors import EngineUnreachableError
 from ascend_runtime.router.fleet import Rank
 
 _CONNECT_SECONDS = 3
-# vLLM closes idle connections after 5 s; reusing one just then would fail a request.
-_IDLE_SECONDS = 3
 # An engine may rightly be silent for minutes, but a lost node answers no probe: 25 s to notice.
-_DEAD_PEER_OPTIONS = {
-    socket.TCP_KEEPIDLE: 10,
-    socket.TCP_KEEPINTVL: 5,
-    socket.TCP_USER_TIMEOUT: 25_000,
-}
-
-
-def _probing_socket(address: AddrInfoType) -> socket.socket:
-    made = socket.socket(*address[:3])
-    made.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
-    for option, value in _DEAD_PEER_OPTIONS.items():
-        made.setsockopt(socket.IPPROTO_TCP, option, value)
-    return made
-
-
-class Reply:
-    def __init__(self, response: aiohttp.ClientResponse) -> None:
-        self._response = response
-        self.status = response.status
-
-    async def read_some(self) -> bytes:
-        try:
-            return await self._response.content.readany()
-        except (aiohttp.ClientError, OSError) as error:
-            raise EngineError(repr(error)) from error
-
-    async def read_all(self) -> bytes:
-        try:
-            return await self._response.read()
-        except (aiohttp.ClientError, OSError) as error:
-            raise EngineError(repr(error)) from error
-
-    def close(self) -> None:
-        """Closing before the end is what makes the engine abort the request."""
-        self._response.close()
+_DEAD_PEER_OPTIONS = (
+    (socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1),
+    (socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, 10),
+    (socket.IPPROTO_TCP, socket.TCP_KEEPINTVL, 5),
+    (socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, 25_000),
+)
 
 
 class Engines:
     def __init__(self) -> None:
-        self._session = aiohttp.ClientSession(
-            connector=aiohttp.TCPConnector(
-                limit=0, keepalive_timeout=_IDLE_SECONDS, socket_factory=_probing_socket
-            ),
-            timeout=aiohttp.ClientTimeout(sock_connect=_CONNECT_SECONDS),
-            cookie_jar=aiohttp.DummyCookieJar(),
-            headers={"Content-Type": "application/json", "Accept-Encoding": "identity"},
-        )
+        self._idle: WeakKeyDictionary[Rank, dict[Connection, None]] = WeakKeyDictionary()
 
     async def call(
         self, rank: Rank, method: str, path: str, headers: dict[str, str], body: bytes = b""
-    ) -> Reply:
-        host = f"[{rank.host}]" if ":" in rank.host else rank.host
-        url = f"http://{host}:{rank.port}{path}"
+    ) -> Connection:
+        """Header values must be printable ASCII. The caller reads the body, then closes once."""
+        connection = await self._connection_to(rank)
+        lines = "".join(f"{name}: {value}\r\n" for name, value in headers.items())
+        head = (
+            f"{method} {path} HTTP/1.1\r\nHost: {rank.address}\r\n{lines}"
+            f"Content-Type: application/json\r\nContent-Length: {len(body)}\r\n\r\n"
+        )
         try:
-            return Reply(
-                await self._session.request(
-                    method, url, headers=headers, data=body, allow_redirects=False
-                )
-            )
-        except (aiohttp.ClientConnectorError, aiohttp.ConnectionTimeoutError) as error:
-            raise EngineUnreachableError(str(error)) from error
-        except (aiohttp.ClientError, OSError) as error:
-            raise EngineError(repr(error)) from error
+            await connection.send(head.encode() + body)
+        except BaseException:
+            connection.close()
+            raise
+        return connection
 
-    async def close(self) -> None:
-        await self._session.close()
+    async def _connection_to(self, rank: Rank) -> Connection:
+        idle = self._idle.setdefault(rank, {})
+        while idle:
+            connection, _ = idle.popitem()
+            if connection.is_open:
+                return connection
+        try:
+            async with asyncio.timeout(_CONNECT_SECONDS):
+                transport, connection = await asyncio.get_running_loop().create_connection(
+                    lambda: Connection(idle), rank.host, rank.port
+                )
+            for option in _DEAD_PEER_OPTIONS if connection.is_open else ():
+                transport.get_extra_info("socket").setsockopt(*option)
+        except OSError as error:
+            raise EngineUnreachableError(f"cannot connect: {error!r}") from error
+        return connection
+
+    def close(self) -> None:
+        for idle in self._idle.values():
+            for connection in idle:
+                connection.abort()

@@ -11,8 +11,9 @@ from ascend_runtime.kube import Object
 from ascend_runtime.router.answers import check_whole, failure_of, hand_over_of, parse_answer
 from ascend_runtime.router.balance import Balancer, Claim, suspect
 from ascend_runtime.router.bodies import Inference
+from ascend_runtime.router.connection import Connection
 from ascend_runtime.router.continuation import Continuation
-from ascend_runtime.router.engines import Engines, Reply
+from ascend_runtime.router.engines import Engines
 from ascend_runtime.router.errors import (
     EngineError,
     EngineUnreachableError,
@@ -115,7 +116,6 @@ class Exchange:
                 self._relay.leave_queue()
         body = inference.for_decode(hand_over)
         with closing(await self._call_decode(decode, body, bool(prefill))) as reply:
-            del body
             if self._transcript:
                 await self._relay_stream(reply, self._transcript, prefill, decode)
                 return
@@ -139,7 +139,7 @@ class Exchange:
         self._claims = [prefill, decode] if prefill else [decode]
         return prefill, decode
 
-    async def _call_decode(self, decode: Claim, body: bytes, has_hand_over: bool) -> Reply:
+    async def _call_decode(self, decode: Claim, body: bytes, has_hand_over: bool) -> Connection:
         while True:
             try:
                 return await self._call(decode.rank, body)
@@ -156,7 +156,7 @@ class Exchange:
             text: str = parse_answer(await reply.read_all())["prompt"]
         return text
 
-    async def _call(self, rank: Rank, body: bytes, path: str | None = None) -> Reply:
+    async def _call(self, rank: Rank, body: bytes, path: str | None = None) -> Connection:
         self._calling = rank
         path = path or self._inference.path
         reply = await self._backend.engines.call(rank, "POST", path, self._headers, body)
@@ -166,7 +166,7 @@ class Exchange:
         return reply
 
     async def _relay_stream(
-        self, reply: Reply, transcript: Transcript, prefill: Claim | None, decode: Claim
+        self, reply: Connection, transcript: Transcript, prefill: Claim | None, decode: Claim
     ) -> None:
         relay = self._relay
         events: list[bytes] = []
@@ -193,6 +193,7 @@ class Exchange:
                     prefill.release()
             await relay.send_events(b"".join(events), last=transcript.done)
             events.clear()
+        reply.release()
         relay.record_pace(transcript.tokens // self._inference.choices)
 
 

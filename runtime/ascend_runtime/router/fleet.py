@@ -31,8 +31,12 @@ class Rank:
     last_chosen: int = 0
     suspect_until: float = 0
 
+    @property
+    def address(self) -> str:
+        return f"[{self.host}]:{self.port}" if ":" in self.host else f"{self.host}:{self.port}"
+
     def __str__(self) -> str:
-        return f"{self.instance[0]} ({self.host}:{self.port})"
+        return f"{self.instance[0]} ({self.address})"
 
 
 @dataclass

@@ -45,7 +45,7 @@ async def serve_until(stop: asyncio.Event, settings: Settings, follow_pods: Foll
         admin_app(fleet, metrics, stop.is_set), access_log=None, shutdown_timeout=1
     )
     async with AsyncExitStack() as stack:
-        stack.push_async_callback(engines.close)
+        stack.callback(engines.close)
         for runner in (admin, clients):
             await runner.setup()
             stack.push_async_callback(runner.cleanup)

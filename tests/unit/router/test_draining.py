@@ -4,7 +4,6 @@ import asyncio
 import sys
 from pathlib import Path
 
-import aiohttp
 import pytest
 
 from tests.support.router_pods import free_ports, pod, router_command
@@ -88,7 +87,6 @@ async def test_sigterm_lets_a_stream_finish_and_exits_0(rig):
     decode = await rig.engine()
     decode.scripts = [{"gate": (gate := Gate()), "after": 1}]
     rig.port, rig.admin_port = free_ports(2)
-    rig.http = await rig.enter_async_context(aiohttp.ClientSession())
     pods = [{"instance": "decode-0", "ports": [decode.port], "pairing": None}]
     command = router_command(sys.executable, pods, rig.port, rig.admin_port)
     router = await asyncio.create_subprocess_exec(

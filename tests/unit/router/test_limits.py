@@ -2,9 +2,12 @@
 
 import asyncio
 
+import orjson
 import pytest
 from aiohttp import web
 
+from ascend_runtime.router.bodies import parse_inference
+from ascend_runtime.router.errors import RequestError
 from ascend_runtime.router.settings import parse_settings
 from tests.support.router_rig import COMPLETIONS, Gate, event
 
@@ -33,6 +36,15 @@ async def test_an_oversized_body_is_refused_declared_or_not(rig):
             "body_too_large",
         )
     assert (await rig.post(prompt="x" * 900)).status == 200
+
+
+@pytest.mark.parametrize(
+    "body", [{"prompt": [0] * 2_000_001}, {str(name): [] for name in range(257)}]
+)
+def test_a_body_that_would_swell_in_memory_is_refused(body):
+    with pytest.raises(RequestError) as refusal:
+        parse_inference(COMPLETIONS, orjson.dumps(body))
+    assert refusal.value.status == 413
 
 
 @pytest.mark.asyncio

@@ -1,0 +1,89 @@
+"""The HTTP client: framing at every split, and the reuse of connections."""
+
+import asyncio
+from unittest.mock import Mock
+
+import pytest
+
+from ascend_runtime.router.connection import Connection
+from ascend_runtime.router.errors import EngineError
+
+pytestmark = pytest.mark.asyncio
+
+BODY = b"one\r\n0\r\n\r\ntwo and more"
+SIZED = b"HTTP/1.1 200 OK\r\nContent-Length: 22\r\n\r\n" + BODY
+CHUNKED = (
+    b"HTTP/1.1 200 OK\r\ntransfer-encoding: chunked\r\n\r\n"
+    b"A\r\none\r\n0\r\n\r\n\r\nc\r\ntwo and more\r\n0\r\n\r\n"
+)
+
+
+def connected():
+    idle, transport = {}, Mock()
+    transport.is_closing = lambda: transport.abort.called
+    connection = Connection(idle)
+    connection.connection_made(transport)
+    return connection, idle, transport
+
+
+async def answer(connection, *parts):
+    sending = asyncio.create_task(connection.send(b"request"))
+    await asyncio.sleep(0)
+    for part in parts:
+        connection.data_received(part)
+    await sending
+
+
+@pytest.mark.parametrize("response", [SIZED, CHUNKED])
+async def test_a_response_may_be_split_anywhere(response):
+    connection, idle, _ = connected()
+    splits = [(response[:at], response[at:]) for at in range(1, len(response))]
+    for parts in (*splits, [bytes([byte]) for byte in response]):
+        await answer(connection, *parts)
+        assert (connection.status, await connection.read_all()) == (200, BODY)
+        connection.close()
+        assert idle.popitem() == (connection, None)
+
+
+@pytest.mark.parametrize("response", [SIZED, CHUNKED])
+async def test_a_response_without_its_last_byte_is_an_error(response):
+    connection, idle, _ = connected()
+    await answer(connection, response[:-1])
+    connection.connection_lost(None)
+    with pytest.raises(EngineError, match="ended early"):
+        await connection.read_all()
+    connection.close()
+    assert not idle
+
+
+@pytest.mark.parametrize(
+    "response", [b"SSH-2.0\r\n\r\n", b"HTTP/1.1 200 OK\r\n\r\n", CHUNKED.replace(b"A\r", b"?\r")]
+)
+async def test_a_malformed_response_is_an_error(response):
+    connection, _, _ = connected()
+    with pytest.raises(EngineError, match="not valid HTTP"):
+        await answer(connection, response)
+        await connection.read_all()
+
+
+async def test_a_released_stream_is_reused_only_after_its_end():
+    connection, idle, _ = connected()
+    await answer(connection, CHUNKED[:-5])
+    connection.release()
+    connection.close()
+    assert not idle
+    connection.data_received(CHUNKED[-5:])
+    assert connection in idle
+    connection.connection_lost(None)
+    assert not idle
+
+
+@pytest.mark.parametrize(
+    "response", [CHUNKED[:-5], SIZED.replace(b"OK", b"OK\r\nConnection: close")]
+)
+async def test_an_unfinished_or_closing_connection_is_not_reused(response):
+    connection, idle, transport = connected()
+    await answer(connection, response)
+    connection.close()
+    assert transport.abort.called
+    assert not idle
