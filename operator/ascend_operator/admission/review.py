@@ -1,27 +1,21 @@
 """Runs every rule over one service."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
-from pydantic import ValidationError
-
-from ascend_operator.admission.findings import Finding, Rule, quote
+from ascend_operator.admission import nearest, topics
+from ascend_operator.admission.findings import Finding
+from ascend_operator.admission.rules import basics, schema, waivers
+from ascend_operator.admission.service import Service
 from ascend_operator.api.site import Site
 from ascend_operator.api.spec import Spec
-from ascend_operator.facts import location
-from ascend_operator.facts.chips import pool_of
 from ascend_operator.facts.model import ModelFacts
-
-SCHEMA = Rule("schema", "Every field is known, and has a value of its type and range.")
-URI = Rule("model-uri", "A model's URI has one of the four forms.")
-POOL = Rule("pool", "The pool exists.")
-HAND_OVER = Rule("prefill-tensor", "Prefill's tensor size is a multiple of decode's.")
-RULES = (SCHEMA, URI, POOL, HAND_OVER)
 
 
 @dataclass(frozen=True)
 class Review:
     # None if the spec does not fit the schema.
     spec: Spec | None
+    # Errors come first.
     findings: tuple[Finding, ...]
 
     @property
@@ -37,23 +31,40 @@ class Review:
         return not self.errors
 
 
+def _about_layout(finding: Finding) -> bool:
+    return topics.BY_ID[finding.rule].about_layout
+
+
+def _judge(service: Service, *, with_layout: bool) -> list[Finding]:
+    waived = service.spec.waive
+    found = [
+        finding.waived()
+        if finding.rule in waived and topics.BY_ID[finding.rule].waivable
+        else finding
+        for finding in topics.check_all(service)
+        if with_layout or not _about_layout(finding)
+    ]
+    errors = [finding for finding in found if finding.severity == "error"]
+    advice = nearest.advice(service, errors) if any(map(_about_layout, errors)) else ""
+
+    def advised(finding: Finding) -> Finding:
+        first = advice if finding.severity == "error" else "If the pods fail, end the waiver."
+        return replace(finding, fix=f"{first} {finding.fix}".strip())
+
+    return [
+        *(advised(finding) if _about_layout(finding) else finding for finding in found),
+        *waivers.check(waived, topics.BY_ID),
+    ]
+
+
 def review(name: str, raw_spec: object, site: Site, facts: ModelFacts | None) -> Review:
-    try:
-        spec = Spec.model_validate(raw_spec)
-    except ValidationError as invalid:
-        faults = (
-            SCHEMA.at(".".join(map(str, ("spec", *e["loc"]))), f"{e['msg']}.", "Correct it.")
-            for e in invalid.errors()
+    """Without `facts`, the rules that need the model find nothing."""
+    reading = schema.read(raw_spec)
+    found = [*basics.check_name(name), *reading.findings]
+    if reading.spec:
+        found += _judge(
+            Service.of(name, reading.spec, site, facts), with_layout=not reading.partial
         )
-        return Review(None, tuple(faults))
-    found = []
-    for field, uri in (("uri", spec.model.uri), ("draftUri", spec.model.draft_uri)):
-        if uri and location.parse(uri) is None:
-            message = f"{quote(uri)} is not a model URI."
-            found.append(URI.at(f"spec.model.{field}", message, f"Use {location.FORMS}."))
-    if pool_of(spec, site) is None:
-        found.append(POOL.at("spec.pool", f"There is no pool {spec.pool}.", "Remove the field."))
-    if spec.prefill and spec.prefill.parallelism.tensor % spec.decode.parallelism.tensor:
-        field = "spec.prefill.parallelism.tensor"
-        found.append(HAND_OVER.at(field, "It is no multiple of decode's.", "Make them equal."))
-    return Review(spec, tuple(found))
+    mended = any(finding.severity == "error" for finding in reading.findings)
+    ordered = sorted(dict.fromkeys(found), key=lambda finding: finding.severity != "error")
+    return Review(None if mended else reading.spec, tuple(ordered))

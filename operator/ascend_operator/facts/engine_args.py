@@ -8,7 +8,15 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-_SIZE = re.compile(r"(\d+(?:\.\d+)?)([kmgtKMGT])")
+_SIZE = re.compile(r"(\d{1,18}(?:\.\d+(?=[kmgt]))?)([kmgtKMGT])")
+SPECULATION_SHORTHANDS = {
+    "--spec-method": "method",
+    "--spec-model": "model",
+    "--spec-tokens": "num_speculative_tokens",
+}
+# The engine's defaults, where the plan or a rule depends on one.
+DEFAULT_BLOCK_SIZE = 128
+DEFAULT_MEMORY_USE = 0.92
 
 
 @functools.cache
@@ -36,6 +44,8 @@ class Argument:
     # The keys after the first dot of `--flag.key.key`.
     keys: list[str] = field(default_factory=list)
     values: list[str] = field(default_factory=list)
+    # The index of its first word.
+    position: int = 0
 
     @property
     def kind(self) -> str:
@@ -53,7 +63,7 @@ def _resolve(written: str) -> str | None:
 
 def _is_flag(word: str) -> bool:
     head = word.partition("=")[0]
-    return word.startswith("-") and " " not in head and not re.fullmatch(r"-[\d.]*", word)
+    return word.startswith("-") and " " not in head and not re.fullmatch(r"-\d*", word)
 
 
 def _begin(word: str) -> Argument:
@@ -78,9 +88,10 @@ def _begin(word: str) -> Argument:
 def split(words: list[str]) -> list[Argument]:
     """Words before the first flag form an argument with an empty name."""
     arguments: list[Argument] = []
-    for word in words:
+    for position, word in enumerate(words):
         if _is_flag(word):
             arguments.append(_begin(word))
+            arguments[-1].position = position
             continue
         if not arguments:
             arguments.append(Argument("", [], False))
@@ -97,18 +108,25 @@ def _scalar(text: str) -> Any:
         return int(float(size[1]) * base ** ("kmgt".index(size[2].lower()) + 1))
     with contextlib.suppress(ValueError):
         return int(text)
-    with contextlib.suppress(ValueError):
-        return float(text)
     return text
 
 
-def _value(argument: Argument) -> Any:
+def _number(text: str, kind: str) -> Any:
+    """The text itself where the engine's parser would refuse it."""
+    with contextlib.suppress(ValueError):
+        return float(text) if kind == "number" else int(text)
+    return _scalar(text.strip()) if kind == "size" and _SIZE.fullmatch(text.strip()) else text
+
+
+def value_of(argument: Argument) -> Any:
     if argument.kind == "switch":
         return not argument.negated
     if argument.kind == "list" and not argument.keys:
         return argument.values
     text = argument.values[0] if argument.values else ""
-    return text if argument.kind == "text" and not argument.keys else _scalar(text)
+    if argument.keys or argument.kind == "json":
+        return _scalar(text)
+    return text if argument.kind == "text" else _number(text, argument.kind)
 
 
 def settings(words: list[str]) -> dict[str, Any]:
@@ -117,7 +135,7 @@ def settings(words: list[str]) -> dict[str, Any]:
     dotted: dict[str, Any] = {}
     for argument in split(words):
         if not argument.keys:
-            whole[argument.name] = _value(argument)
+            whole[argument.name] = value_of(argument)
             continue
         *path, leaf = argument.name, *argument.keys
         holder = dotted
@@ -130,10 +148,20 @@ def settings(words: list[str]) -> dict[str, Any]:
             added = ",".join(argument.values).split(",")
             holder[leaf[:-1]] = [*(earlier if isinstance(earlier, list) else ()), *added]
         else:
-            holder[leaf] = _value(argument)
+            holder[leaf] = value_of(argument)
     # vLLM appends the dotted form last, so it replaces the whole one.
     return whole | dotted
 
 
 def without(words: list[str], *names: str) -> list[str]:
     return [word for found in split(words) if found.name not in names for word in found.words]
+
+
+def speculation(given: dict[str, Any]) -> dict[str, Any] | None:
+    """The speculative configuration in `settings`, with its three shorthand flags folded in."""
+    whole = given.get("--speculative-config")
+    found = {k.replace("-", "_"): v for k, v in whole.items()} if isinstance(whole, dict) else None
+    for flag, key in SPECULATION_SHORTHANDS.items():
+        if flag in given:
+            found = {**(found or {}), key: given[flag]}
+    return found

@@ -2,18 +2,116 @@
 
 from pydantic import ConfigDict, Field
 
-from ascend_operator.api.base import Model, Object
+from ascend_operator.api.base import Model
 
 
 class _Stored(Model):
     # Another release of the operator may have written it.
-    model_config = ConfigDict(extra="ignore")
+    model_config = ConfigDict(extra="ignore", protected_namespaces=())
 
 
-class ModelFacts(_Stored):
-    config: Object = Field(default_factory=dict)
-    """The keys of config.json that admission reads, with the language model's at the top."""
+class Shape(_Stored):
+    """The language model, from config.json. None is a value that the file does not state."""
+
+    architecture: str | None = None
+    model_type: str | None = None
+    # Differs from `model_type` where the language model is part of a larger one.
+    text_model_type: str | None = None
+    dtype: str | None = None
+    remote_code: bool = False
+    multimodal: bool = False
+
+    layers: int | None = None
+    hidden: int | None = None
+    vocabulary: int | None = None
+    tied_embeddings: bool | None = None
+    positions: int | None = None
+    rope_type: str | None = None
+    rope_factor: float | None = None
+    # Layers for multi-token prediction, which only speculative decoding loads.
+    prediction_layers: int | None = None
+
+    heads: int | None = None
+    kv_heads: int | None = None
+    head_size: int | None = None
+    query_rank: int | None = None
+    latent_rank: int | None = None
+    rotary_size: int | None = None
+    key_size: int | None = None
+    value_size: int | None = None
+    output_rank: int | None = None
+    output_groups: int | None = None
+    index_top_k: int | None = None
+    index_size: int | None = None
+    # The sum over layers of 1 / compression ratio, where the cache is compressed.
+    compressed_layers: float | None = None
+    # Layers with a recurrent state in place of a KV cache. The model is then "hybrid".
+    linear_layers: int | None = None
+    linear_key_heads: int | None = None
+    sliding_layers: int | None = None
+    window: int | None = None
+
+    intermediate: int | None = None
+    # Some key mentions experts, though perhaps none that is read here.
+    mentions_experts: bool = False
+    experts: int | None = None
+    expert_intermediate: int | None = None
+    shared_experts: int | None = None
+    shared_intermediate: int | None = None
+    leading_dense_layers: int | None = None
+    expert_layer_step: int | None = None
+
+    quantization: str | None = None
+    weight_bits: int | None = None
+    expert_bits: int | None = None
+    block_scales: bool = False
+
+    @property
+    def dense(self) -> bool:
+        return self.layers is not None and not self.experts and not self.mentions_experts
+
+    @property
+    def hybrid(self) -> bool:
+        return bool(self.linear_layers)
+
+    @property
+    def latent_attention(self) -> bool:
+        return self.latent_rank is not None or self.compressed_layers is not None
+
+    @property
+    def sparse_attention(self) -> bool:
+        """An indexer over an uncompressed cache, which vllm-ascend calls SFA."""
+        return self.index_top_k is not None and self.compressed_layers is None
+
+    @property
+    def longest_request(self) -> int | None:
+        """These kinds of RoPE scaling are already counted in the stated positions."""
+        counted = ("su", "longrope", "llama3", "yarn", "deepseek_yarn", "deepseek_llama_scaling")
+        if self.positions is None:
+            return None
+        if self.rope_type in counted or "gemma3" in (self.model_type or ""):
+            return self.positions
+        return int(self.positions * (self.rope_factor or 1))
+
+
+class ModelSlim(_Stored):
+    """From quant_model_description.json: the mean bits of a weight, by the kind of layer."""
+
+    experts: float | None = None
+    attention: float | None = None
+    feed_forward: float | None = None
+    quantised_cache: bool = False
+
+
+class Checkpoint(_Stored):
+    shape: Shape = Field(default_factory=Shape)
+    # 0 for a folder without weights; None where only a config.json was given.
+    weight_bytes: int | None = None
+    model_slim: ModelSlim | None = None
+
+
+class ModelFacts(Checkpoint):
+    draft: Checkpoint | None = None
+    # The hub commits that were read.
     commit: str | None = None
-    """The hub commit that was read."""
     draft_commit: str | None = None
-    """The draft model's."""

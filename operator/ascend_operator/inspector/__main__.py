@@ -2,6 +2,8 @@
 
 import argparse
 import json
+import logging
+import os
 import sys
 from pathlib import Path
 
@@ -15,12 +17,20 @@ def main() -> int:
     parser.add_argument("--draft", help="the same for a draft model")
     parser.add_argument("--output", type=Path, default=Path("/dev/termination-log"))
     arguments = parser.parse_args()
+    # The hub client's own output would bury the one line, and can quote a request.
+    os.environ["HF_HUB_DISABLE_PROGRESS_BARS"] = "1"
+    logging.disable()
     try:
-        text, status = json.dumps(inspect(arguments.model, arguments.draft).dump()), 0
+        facts = inspect(arguments.model, arguments.draft)
+        text, status = json.dumps(facts.dump(), separators=(",", ":")), 0
     except InspectionError as failure:
         text, status = str(failure), 1
     print(text)
-    arguments.output.write_text(text)
+    try:
+        arguments.output.write_text(text)
+    except OSError as failure:
+        print(f"Cannot write {arguments.output}: {failure.strerror}. Name a file with --output.")
+        return 1
     return status
 
 

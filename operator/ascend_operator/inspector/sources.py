@@ -1,24 +1,149 @@
-"""Where a model's small files are read from."""
+"""Where a model's small files are read from: a folder, Hugging Face or ModelScope."""
 
+import json
+import os
+import re
+import urllib.error
+import urllib.parse
+import urllib.request
+from collections.abc import Callable
+from dataclasses import dataclass
+from http.client import HTTPException
 from pathlib import Path
 
 from ascend_operator.facts import location
 
+# Indexes of the largest published models take about 30 MB.
+LARGEST_FILE = 256 << 20
+_SECONDS = 60
+_TOKENS = ("HF_TOKEN", "HUGGING_FACE_HUB_TOKEN", "MODELSCOPE_API_TOKEN")
+_CHECK_ACCESS = "Check the URI; for a private or gated model, set spec.model.tokenSecret."
+
 
 class InspectionError(Exception):
-    """One line with the cause and the fix."""
+    """One line with the cause and the fix, and never a credential."""
+
+    def __init__(self, message: str) -> None:
+        for variable in _TOKENS:
+            if token := os.environ.get(variable, "").strip():
+                message = message.replace(token, "***")
+        super().__init__(" ".join(re.sub(r"://[^/\s]*@", "://", message).split())[:1500])
 
 
-def config_of(given: str) -> tuple[bytes, str | None]:
-    where = location.parse(given)
+@dataclass(frozen=True)
+class Source:
+    name: str
+    # Each file's bytes, by its path in the model's folder.
+    sizes: dict[str, int]
+    read: Callable[[str], bytes]
+    commit: str | None = None
+    # False where a lone config.json was given, so that nothing is known of the other files.
+    listed: bool = True
+
+
+def _local(path: Path) -> Source:
+    def read(name: str) -> bytes:
+        file = path / name if listed else path
+        try:
+            with file.open("rb") as content:
+                return content.read(LARGEST_FILE + 1)
+        except OSError as failure:
+            raise unreadable(file, failure) from None
+
+    def unreadable(file: Path, failure: OSError) -> InspectionError:
+        fix = "Check the path."
+        if isinstance(failure, PermissionError):
+            fix = f"Let user {os.getuid()} read it, or set decode's podTemplate securityContext."
+        return InspectionError(f"Cannot read {file}: {failure.strerror}. {fix}")
+
     try:
-        if where and where.scheme == "hf":
-            from huggingface_hub import hf_hub_download
-
-            file = Path(hf_hub_download(where.source, "config.json", revision=where.revision))
-            return file.read_bytes(), file.parent.name
-        path = Path(given)
-        return (path / "config.json" if path.is_dir() else path).read_bytes(), None
+        listed = path.is_dir()
+        if not listed:
+            return Source(str(path), {"config.json": path.stat().st_size}, read, listed=False)
+        sizes = {file.name: file.stat().st_size for file in path.iterdir() if file.is_file()}
     except OSError as failure:
-        cause = type(failure).__name__
-        raise InspectionError(f"Cannot read config.json of {given} ({cause}).") from None
+        raise unreadable(path, failure) from None
+    return Source(str(path), sizes, read)
+
+
+def _refusal(uri: str, status: int) -> InspectionError:
+    fix = _CHECK_ACCESS if status < 429 else "Check the hub or its mirror; it may be busy."
+    return InspectionError(f"The hub answered {status} for {uri}. {fix}")
+
+
+def _unreachable(uri: str, endpoint: str, failure: Exception) -> InspectionError:
+    # Only the kind of fault: a client's own text can quote a header.
+    cause = getattr(failure, "reason", None) or type(failure).__name__
+    return InspectionError(
+        f"Cannot get {uri} from {endpoint} ({cause}). Name a mirror in the Helm values, set a "
+        "proxy in decode's env, or put the model on a volume."
+    )
+
+
+def _hugging_face(uri: str, where: location.Location) -> Source:
+    import huggingface_hub as hub
+    from huggingface_hub import constants, errors
+
+    def explained(failure: Exception) -> InspectionError:
+        if isinstance(failure, errors.RevisionNotFoundError):
+            return InspectionError(f"{uri} names a revision that the hub lacks. Correct it.")
+        if isinstance(failure, errors.HfHubHTTPError):
+            return _refusal(uri, failure.response.status_code)
+        return _unreachable(uri, constants.ENDPOINT, failure)
+
+    def read(name: str) -> bytes:
+        try:
+            return Path(hub.hf_hub_download(where.source, name, revision=info.sha)).read_bytes()
+        except Exception as failure:
+            raise explained(failure) from None
+
+    # The client's transport errors share no base class from one release to the next.
+    try:
+        info = hub.model_info(
+            where.source, revision=where.revision, files_metadata=True, timeout=_SECONDS
+        )
+    except Exception as failure:
+        raise explained(failure) from None
+    if not re.fullmatch(r"[0-9a-f]{40}", str(info.sha)):
+        raise InspectionError(f"{constants.ENDPOINT} names no commit for {uri}. Check the mirror.")
+    return Source(uri, {f.rfilename: f.size or 0 for f in info.siblings or ()}, read, info.sha)
+
+
+def _model_scope(uri: str, where: location.Location) -> Source:
+    """Over plain HTTP, since ModelScope's own client would weigh more than the operator."""
+    domain = os.environ.get("MODELSCOPE_DOMAIN") or "www.modelscope.cn"
+    endpoint = (domain if "://" in domain else f"https://{domain}").rstrip("/")
+    token = os.environ.get("MODELSCOPE_API_TOKEN", "").strip()
+
+    def get(route: str, **query: str) -> bytes:
+        parameters = urllib.parse.urlencode({"Revision": where.revision or "master", **query})
+        try:
+            request = urllib.request.Request(
+                f"{endpoint}/api/v1/models/{where.source}/{route}?{parameters}"
+            )
+            if token:
+                # Large files redirect to another host, which must not see the token.
+                request.add_unredirected_header("Cookie", f"m_session_id={token}")
+            with urllib.request.urlopen(request, timeout=_SECONDS) as response:
+                content: bytes = response.read(LARGEST_FILE + 1)
+                return content
+        except urllib.error.HTTPError as failure:
+            raise _refusal(uri, failure.code) from None
+        except (OSError, ValueError, HTTPException) as failure:
+            raise _unreachable(uri, endpoint, failure) from None
+
+    listing = get("repo/files", Recursive="true")
+    try:
+        sizes = {str(f["Path"]): int(f["Size"]) for f in json.loads(listing)["Data"]["Files"]}
+    except (ValueError, KeyError, TypeError):
+        raise InspectionError(f"{endpoint} lists no files for {uri}. {_CHECK_ACCESS}") from None
+    return Source(uri, sizes, lambda name: get("repo", FilePath=name))
+
+
+def locate(given: str) -> Source:
+    if "://" not in given:
+        return _local(Path(given))
+    where = location.parse(given)
+    if where is None or not where.on_hub:
+        raise InspectionError("Give a folder, hf://org/name or modelscope://org/name.")
+    return _hugging_face(given, where) if where.scheme == "hf" else _model_scope(given, where)

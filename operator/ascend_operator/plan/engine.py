@@ -136,10 +136,11 @@ def _merged_flags(resolved: Resolved, role: str) -> dict[str, Any]:
             **(compilation if isinstance(compilation, dict) else {}),
             "cudagraph_mode": "FULL_DECODE_ONLY",
         }
-    if (draft := resolved.draft) and isinstance(given.get("--speculative-config"), dict):
+    if (draft := resolved.draft) and (speculation := engine_args.speculation(given)):
         revision = resolved.draft_commit or draft.revision
+        flags |= dict.fromkeys(engine_args.SPECULATION_SHORTHANDS)
         flags["--speculative-config"] = {
-            **given["--speculative-config"],
+            **speculation,
             "model": draft.as_engine_sees_it(DRAFT_MOUNT),
             **({"revision": revision} if revision else {}),
         }

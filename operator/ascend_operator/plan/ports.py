@@ -7,6 +7,8 @@ All lie below Linux's ephemeral range and outside what upstream picks at random.
 from dataclasses import dataclass
 from typing import Final
 
+from ascend_operator.api.spec import MAX_DEVICES_PER_ROLE
+
 ROUTER_HTTP: Final = 8000
 ROUTER_ADMIN: Final = 9000
 AFD: Final = 7400
@@ -39,3 +41,22 @@ BY_ROLE: Final = {
     "decode": RolePorts(http=8200, health=8299, data_parallel=7200, master=7250, kv=17100),
     "ffn": RolePorts(http=8300, health=8399, data_parallel=7300, master=7350),
 }
+
+# Every port above lies in this range.
+PLANNED: Final = range(7100, D2H_SCHEDULERS + MAX_DEVICES_PER_ROLE)
+_MOST_DEVICES_PER_POD = 64
+
+
+def of_role(role: str) -> dict[str, range]:
+    """All that a pod of this role may bind, in any layout."""
+    own = BY_ROLE[role]
+    found = {
+        "the engines": range(own.http, own.health + 1),
+        "the ranks' rendezvous": range(own.data_parallel, own.master + 1),
+    }
+    if role != "prefill":
+        found["the FFN connector"] = range(AFD, AFD_METRICS + _MOST_DEVICES_PER_POD)
+    if role != "ffn":
+        end = PLANNED.stop if role == "decode" else own.kv + 2 * MAX_DEVICES_PER_ROLE
+        found["the KV connector"] = range(own.kv, end)
+    return found

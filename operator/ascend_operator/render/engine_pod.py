@@ -17,7 +17,6 @@ _SHARED_MEMORY_GI_PER_DEVICE = 1
 _PROBE_SECONDS = 2
 # After draining, for the engine itself to stop.
 _STOP_SECONDS = 45
-_DEFAULT_MEMORY_USE = 0.92
 
 
 def _host_memory_gi(resolved: engine.Resolved, member: layout.Member) -> int:
@@ -27,7 +26,7 @@ def _host_memory_gi(resolved: engine.Resolved, member: layout.Member) -> int:
         # Each worker pins as much host memory as its KV cache has on the device.
         given = engine_args.settings(spec.decode.args)
         fixed, share = given.get("--kv-cache-memory-bytes"), given.get("--gpu-memory-utilization")
-        share = share if isinstance(share, int | float) else _DEFAULT_MEMORY_USE
+        share = share if isinstance(share, int | float) else engine_args.DEFAULT_MEMORY_USE
         each += fixed / 2**30 if isinstance(fixed, int) else pool.device_memory_gi * share
     return math.ceil(each * member.devices)
 

@@ -16,6 +16,7 @@ TASK_LABEL: Final = f"{contract.GROUP}/task"
 _DEADLINE_SECONDS = 600
 # Of decode's pod template, what decides where the pod runs and what it may read there.
 _INHERITED = ("nodeSelector", "tolerations", "imagePullSecrets", "securityContext")
+_FOLDERS = ("_HOME", "_CACHE", "_PATH")
 
 
 def _argument(uri: str, mount_point: str) -> str:
@@ -24,21 +25,22 @@ def _argument(uri: str, mount_point: str) -> str:
     return engine.escape(uri if where.on_hub else where.as_engine_sees_it(mount_point))
 
 
+def _reaches_hub(variable: str) -> bool:
+    """Cache folders are left out: they lie on volumes that only decode mounts."""
+    hub = variable.startswith(("HF_", "MODELSCOPE_")) and not variable.endswith(_FOLDERS)
+    return hub or variable.upper().endswith("_PROXY")
+
+
 def pod(service: str, spec: Spec, pool: NodePool, site: Site) -> Object:
     volumes, mounts, variables = common.model_access(spec, site)
     arguments = [f"--model={_argument(spec.model.uri, engine.MODEL_MOUNT)}"]
     if spec.model.draft_uri:
         arguments.append(f"--draft={_argument(spec.model.draft_uri, engine.DRAFT_MOUNT)}")
-    decode = spec.decode.pod_template.get("spec", {})
+    decode = merge({}, spec.decode.pod_template).get("spec", {})
     own = [c for c in decode.get("containers", ()) if c.get("name") == engine_pod.CONTAINER]
     # Proxies, mirrors and tokens are set as decode's variables.
     for given in (common.user_variables(spec.decode.env), *(c.get("env", []) for c in own)):
-        network = [
-            v
-            for v in given
-            if v["name"].upper().endswith("_PROXY") or v["name"].startswith(("HF_", "MODELSCOPE_"))
-        ]
-        variables = merge(variables, network, "env")
+        variables = merge(variables, [v for v in given if _reaches_hub(v["name"])], "env")
     container = {
         "name": "inspect",
         "image": site.operator_image,

@@ -1,0 +1,165 @@
+"""What one device of a role must hold: a floor that is certain, and an estimate."""
+
+from dataclasses import dataclass
+from typing import Final
+
+from ascend_operator.admission.service import Role, Service
+from ascend_operator.facts import engine_args, footprint
+from ascend_operator.facts.footprint import Weights
+from ascend_operator.facts.model import Checkpoint, Shape
+
+GIB: Final = 2**30
+_FEWEST_BITS = 4
+_USUAL_BITS = 8
+# Another family may have ungated FFNs, or experts in only some layers.
+_FLOOR_OF_OTHER_FAMILIES = 0.2
+# A checkpoint can hold parts that are not loaded, such as a vision tower.
+_FLOOR_OF_CHECKPOINT = 0.9
+# Some indexes state the size that 8-bit weights would have at 16 bits.
+_OVERSTATED = 1.8
+
+
+@dataclass(frozen=True)
+class Bytes:
+    floor: float
+    estimate: float
+
+
+@dataclass(frozen=True)
+class Footprint:
+    weights: Bytes
+    # Of one longest request.
+    cache: Bytes
+    tokens: int
+    # What the engine lets itself use.
+    budget: float
+    # Nothing says how wide the weights are, or how the layers are built.
+    guessed: bool
+
+
+def _plain_bits(dtype: str | None) -> int:
+    return 32 if dtype == "float32" else 16
+
+
+def _bits(service: Service, shape: Shape, plain: int, unknown: int) -> Weights:
+    """The width of each kind of weight, with `unknown` where a quantised one's is not stated."""
+    if service.quantization is None:
+        return Weights(*[plain] * 5)
+    if service.facts and (slim := service.facts.model_slim):
+        attention, dense = slim.attention or unknown, slim.feed_forward or unknown
+        return Weights(16, attention, attention, dense, slim.experts or unknown)
+    bits = shape.weight_bits or unknown
+    return Weights(16, bits, bits, bits, shape.expert_bits or bits)
+
+
+def _per_device(service: Service, role: Role, whole: Weights) -> float:
+    sizes = role.layout
+    # vLLM shares experts among all of a stage's ranks, by whole experts or by slices.
+    experts = whole.experts / (sizes.data * sizes.tensor * sizes.prefill_context)
+    ffn = whole.feed_forward / sizes.tensor + experts
+    tables = (
+        sizes.tensor
+        * sizes.prefill_context
+        * max(1, role.fine_grained("lmhead"), role.fine_grained("embedding"))
+    )
+    attention = (
+        whole.embeddings / tables
+        + whole.attention / (sizes.tensor * sizes.prefill_context)
+        + whole.key_value / min(sizes.tensor, footprint.cache_heads(role.shape))
+    )
+    held = (attention if role.name != "ffn" else 0) + (ffn if service.holds_experts(role) else 0)
+    return held / sizes.pipeline
+
+
+def _counted(service: Service, role: Role, count: Weights, stored: int | None) -> Bytes:
+    shape, spec = role.shape, service.spec
+    extra_layers = (shape.prediction_layers or 0) / (shape.layers or 1)
+    widened = service.quantization == "fp8" and spec.accelerator != "A5" and not shape.expert_bits
+
+    def loaded(unknown: int) -> float:
+        bits = _bits(service, shape, _plain_bits(spec.model.dtype), unknown)
+        return _per_device(service, role, count.times(Weights(*[16] * 5) if widened else bits)) / 8
+
+    exact = footprint.is_counted_exactly(shape)
+    floor = loaded(_FEWEST_BITS) * (1 if exact else _FLOOR_OF_OTHER_FAMILIES)
+    estimate = loaded(_USUAL_BITS)
+    if stored:
+        on_disk = _bits(service, shape, _plain_bits(shape.dtype), _USUAL_BITS)
+        scale = stored / (sum(count.times(on_disk)) / 8 * (1 + extra_layers))
+        if not (shape.weight_bits and scale > _OVERSTATED):
+            estimate *= scale
+            floor = max(min(floor, estimate), estimate * _FLOOR_OF_CHECKPOINT)
+    return Bytes(floor, estimate * (1 + extra_layers if role.speculation else 1))
+
+
+def _draft_bytes(draft: Checkpoint | None) -> float:
+    count = footprint.count(draft.shape) if draft else None
+    return (draft.weight_bytes if draft else 0) or (2 * sum(count) if count else 0)
+
+
+def _weights(
+    service: Service, role: Role, facts: Checkpoint, count: Weights | None
+) -> Bytes | None:
+    # With other layers than the checkpoint's, its size says nothing.
+    stored = facts.weight_bytes if role.shape.layers == facts.shape.layers else None
+    if count:
+        found = _counted(service, role, count, stored)
+    elif stored and not service.spec.ffn:
+        share = stored * 16 / _plain_bits(role.shape.dtype) / role.layout.devices
+        found = Bytes(share * _FLOOR_OF_CHECKPOINT, share)
+    else:
+        return None
+    draft = _draft_bytes(service.facts and service.facts.draft) if role.speculation else 0
+    offloaded = role.settings.get("--cpu-offload-gb")
+    spared = offloaded * GIB if isinstance(offloaded, int | float) else 0
+    floor = 0 if role.count("--offload-group-size") else found.floor - spared
+    return Bytes(max(0, floor), max(0, found.estimate - spared + draft / role.layout.tensor))
+
+
+def _cache(service: Service, role: Role, tokens: int) -> Bytes:
+    shape, sizes = role.shape, role.layout
+    if role.name == "ffn" or role.is_on("sparse_kv_offload_config.enabled"):
+        return Bytes(0, 0)
+    kind = str(role.settings.get("--kv-cache-dtype", "auto"))
+    bits = fewest = _plain_bits(service.spec.model.dtype)
+    slim = service.facts and service.facts.model_slim
+    if "16" in kind:
+        bits = fewest = 16
+    elif kind != "auto":
+        bits = fewest = 8 if "8" in kind and "turbo" not in kind else 3
+    elif slim and slim.quantised_cache:
+        bits = fewest = 8
+    elif service.quantization and not slim:
+        fewest = 8
+    values = footprint.cached_values(shape, tokens, sizes.tensor)
+    index = tokens * (shape.layers or 0) * (shape.index_size or 0) if shape.sparse_attention else 0
+    sharing = (
+        sizes.pipeline * sizes.decode_context * (sizes.tensor if role.is_on("enable_kvpp") else 1)
+    )
+    certain = 1 if footprint.is_counted_exactly(shape) else _FLOOR_OF_OTHER_FAMILIES
+    floor = values * fewest / 8 / sharing / sizes.prefill_context * certain
+    return Bytes(floor, (values + index) * bits / 8 / sharing)
+
+
+def of(service: Service, role: Role) -> Footprint | None:
+    """None while the model, its size or the pool is unknown."""
+    facts, pool, shape = service.facts, service.pool, role.shape
+    if facts is None or pool is None:
+        return None
+    count = footprint.count(shape)
+    if (weights := _weights(service, role, facts, count)) is None:
+        return None
+    tokens = service.spec.model.max_length or shape.longest_request or 0
+    share = role.settings.get("--gpu-memory-utilization")
+    if not (isinstance(share, int | float) and 0 < share <= 1):
+        share = engine_args.DEFAULT_MEMORY_USE
+    if role.name == "ffn" or role.count("--kv-cache-memory-bytes"):
+        share = 1
+    unstated = service.quantization is not None and not (facts.model_slim or shape.weight_bits)
+    return Footprint(
+        weights=weights,
+        cache=_cache(service, role, tokens),
+        tokens=tokens,
+        budget=pool.device_memory_gi * GIB * share,
+        guessed=not facts.weight_bytes and (unstated or not footprint.is_counted_exactly(shape)),
+    )

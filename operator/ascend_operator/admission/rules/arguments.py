@@ -1,0 +1,244 @@
+"""Engine arguments
+
+`args` are read as vLLM's parser reads them, so a rule holds for every spelling of a flag.
+"""
+
+import json
+import operator
+from collections.abc import Iterator
+
+from ascend_operator.admission import json_values
+from ascend_operator.admission.findings import Findings, Rule, correction, quote
+from ascend_operator.admission.service import Role, Service
+from ascend_operator.facts import engine_args
+from ascend_operator.facts.engine_args import Argument
+
+SYNTAX = Rule("args-syntax", "Each item is one word, and each flag has the values that it takes.")
+UNKNOWN = Rule("args-unknown", "The engine has each flag.", waivable=True)
+VALUE = Rule(
+    "args-value",
+    "Each value has its flag's type and range, and a JSON flag has only known keys.",
+    waivable=True,
+)
+REPEATED = Rule("args-repeated", "No flag is given again in a way that discards its first value.")
+OWNED = Rule("args-owned", "No flag sets what the operator derives from the manifest.")
+SECRET = Rule("args-secret", "No key or token is written in `args`.")
+RESET = Rule("args-reset", "No flag is one that vllm-ascend resets or discards.", waivable=True)
+
+_LAYOUT = "Set {role}.parallelism; ranks and addresses follow from it."
+_FRONT = "Remove it. Clients reach the engines through the router: see spec.router."
+_OWNERS = {
+    flag: fix
+    for flags, fix in (
+        (
+            "--tensor-parallel-size --pipeline-parallel-size --enable-expert-parallel "
+            "--prefill-context-parallel-size --decode-context-parallel-size --nnodes --node-rank "
+            "--master-addr --master-port --headless --distributed-executor-backend --device-ids "
+            "--enable-elastic-ep --enable-fault-tolerance",
+            _LAYOUT,
+        ),
+        (
+            "--host --port --uds --grpc --root-path --api-server-count --ssl-keyfile "
+            "--ssl-certfile --ssl-ca-certs --ssl-cert-reqs --ssl-ciphers --enable-ssl-refresh",
+            _FRONT,
+        ),
+        ("--model --revision --hf-config-path", "Set spec.model.uri."),
+        ("--served-model-name", "Set spec.model.servedName."),
+        ("--max-model-len", "Set spec.model.maxLength."),
+        ("--dtype", "Set spec.model.dtype."),
+        ("--quantization", "Set spec.model.quantization."),
+        ("--trust-remote-code", "Set spec.model.trustRemoteCode."),
+        ("--enforce-eager", "Set {role}.graphMode; an FFN role is always eager."),
+        ("--kv-transfer-config", "Remove it. Sizes and ports are derived: see spec.kvTransfer."),
+        (
+            "--enable-dbo --ubatch-size --dbo-decode-token-threshold --dbo-prefill-token-threshold",
+            "Set spec.decode.dbo, which always makes two micro-batches.",
+        ),
+        ("--worker-cls", "Remove it. It follows from spec.ffn and spec.runtime.sampler."),
+        ("--enable-server-load-tracking", "Set spec.timeouts.stallSeconds."),
+        ("--config", "Write the file's flags in args, where they can be checked."),
+    )
+    for flag in flags.split()
+}
+_SECRETS = {"--api-key": "spec.router.apiKeySecret", "--hf-token": "spec.model.tokenSecret"}
+_RESET_FLAGS = (
+    "--all2all-backend",
+    "--attention-backend",
+    "--disable-cascade-attn",
+    "--enable-layerwise-nvtx-tracing",
+    "--mm-encoder-attn-backend",
+    "--numa-bind-cpus",
+    "--numa-bind-nodes",
+    "--ray-workers-use-nsight",
+)
+_RESET_KEYS = {
+    "--attention-config": (
+        "backend",
+        "disable_flashinfer_q_quantization",
+        "flash_attn_max_num_splits_for_cuda_graph",
+        "flash_attn_version",
+        "use_trtllm_attention",
+    ),
+    "--compilation-config": ("use_inductor_graph_partition",),
+    "--speculative-config": ("quantization",),
+}
+_BOUNDS = {
+    "gt": (operator.gt, "above"),
+    "ge": (operator.ge, "at least"),
+    "lt": (operator.lt, "below"),
+    "le": (operator.le, "at most"),
+}
+_PARSERS = {"--reasoning-parser": "reasoning_parsers", "--tool-call-parser": "tool_parsers"}
+
+
+def _syntax(argument: Argument) -> tuple[str, str] | None:
+    """Values are never quoted here, as they may be secrets."""
+    name, values = argument.name, argument.values
+    strays = argument.words if not name else argument.words[1:]
+    if joined := next((word for word in strays if word.startswith("--")), None):
+        flag = quote(joined.split()[0])
+        return f"{flag} shares an item with other words.", "Write --flag=value, one to an item."
+    if not name:
+        return "It follows no flag.", "Start with a flag. The operator writes vllm serve MODEL."
+    if not argument.known:
+        return None
+    if argument.keys and argument.kind != "json":
+        return f"{name} has no keys.", "Remove the part after the dot."
+    if argument.kind == "switch":
+        fix = "Remove the value. To turn a switch off, write --no- before its name."
+        return (f"{name} takes no value.", fix) if values else None
+    if not values:
+        return f"{name} has no value.", f"Write {name}=VALUE."
+    if len(values) > 1 and (argument.kind != "list" or "=" in argument.words[0]):
+        return f"{name} is followed by {len(values)} words.", "Keep its value in one item."
+    if fault := json_values.unstorable(engine_args.value_of(argument), name, len(argument.keys)):
+        return f"The value of {name} cannot be stored. {fault[1]}", "Correct it."
+    if json_values.unstorable(None, name, len(argument.keys)):
+        return f"{name} has too many keys.", "Correct it."
+    return None
+
+
+def _json_fault(name: str, text: object) -> tuple[str, str]:
+    cause = "it is another kind of value"
+    try:
+        json.loads(str(text))
+    except json.JSONDecodeError as failure:
+        cause = f"{failure.msg[0].lower()}{failure.msg[1:]} at character {failure.pos + 1}"
+    except (ValueError, RecursionError):
+        cause = "it is too large"
+    fix = """No shell reads it: write {"key": value} with straight double quotes only."""
+    return f"{name} takes a JSON object: {cause}.", fix
+
+
+def _value_faults(role: Role, name: str, value: object) -> Iterator[tuple[str, str]]:
+    facts = engine_args.pinned()
+    flag = facts["flags"][name]
+    kind, choices = flag["kind"], flag.get("choices")
+    if name in _PARSERS and not any(f.endswith("-parser-plugin") for f in role.settings):
+        choices = facts[_PARSERS[name]]
+    if kind == "json":
+        listed = name.startswith("--allowed-") and isinstance(value, list)
+        if not (isinstance(value, dict) or listed or name == "--pt-load-map-location"):
+            yield _json_fault(name, value)
+        elif name == "--additional-config" and isinstance(value, dict):
+            kept = {k: v for k, v in value.items() if k not in facts["discarded_additional_config"]}
+            yield from json_values.misfits(kept, facts["additional_config"], name)
+        elif "keys" in flag:
+            whole = role.speculation if name == "--speculative-config" else value
+            yield from json_values.misfits(whole, flag["keys"], name)
+    elif kind in ("integer", "number", "size"):
+        if not isinstance(value, int | float):
+            wanted = "a number" if kind == "number" else "a whole number"
+            yield f"{name} takes {wanted}, not {quote(value)}.", "Write it in plain digits."
+            return
+        for bound, (holds, words) in _BOUNDS.items():
+            if bound in flag and not holds(value, flag[bound]):
+                yield f"{name} is {value}.", f"Make it {words} {flag[bound]}."
+    elif choices and kind == "text":
+        yield from json_values.misfits(value, choices, name)
+
+
+def _repeats(role: Role) -> Findings:
+    earlier: dict[str, list[Argument]] = {}
+    for argument in (found for found in role.arguments if found.known):
+        for other in earlier.setdefault(argument.name, []):
+            if argument.keys and other.keys:
+                # vLLM gathers dotted keys by spelling, and the last spelling wins.
+                short = {not found.words[0].startswith("--") for found in (argument, other)}
+                same_key = argument.keys == other.keys and not argument.keys[-1].endswith("+")
+                lost = len(short) > 1 or (same_key and argument.values != other.values)
+            else:
+                same = engine_args.value_of(argument) == engine_args.value_of(other)
+                lost = bool(argument.keys or other.keys) or not same
+            if lost:
+                yield REPEATED.at(
+                    f"spec.{role.name}.args[{argument.position}]",
+                    f"{argument.name} is also at item {other.position}, and vLLM keeps only one.",
+                    "Give it once, with all its values.",
+                )
+                break
+        earlier[argument.name].append(argument)
+
+
+def _resets(role: Role) -> Findings:
+    discarded = {"--additional-config": engine_args.pinned()["discarded_additional_config"]}
+    found = [(flag, flag) for flag in _RESET_FLAGS if role.settings.get(flag)]
+    for flag, keys in (_RESET_KEYS | discarded).items():
+        found += [(flag, f"{flag}.{key}") for key in keys if role.key(flag, key)]
+    for flag, setting in found:
+        yield RESET.at(role.field(flag), f"vllm-ascend discards {setting}.", "Remove it.")
+
+
+def _flags(role: Role) -> Findings:
+    checked = set()
+    for argument in role.arguments:
+        name, field = argument.name, f"spec.{role.name}.args[{argument.position}]"
+        if name in _SECRETS:
+            message = f"{name} would show the secret to whoever can read the pod."
+            yield SECRET.at(field, message, f"Put it in a Secret, and set {_SECRETS[name]}.")
+        elif name in _OWNERS or (argument.known and name.startswith("--data-parallel-")):
+            fix = _OWNERS.get(name, _LAYOUT).format(role=f"spec.{role.name}")
+            yield OWNED.at(field, f"The operator decides {name}.", fix)
+        elif fault := _syntax(argument):
+            yield SYNTAX.at(field, *fault)
+        elif not argument.known:
+            fix = correction(name, engine_args.pinned()["flags"], "Remove it, or write it in full.")
+            yield UNKNOWN.at(field, f"The engine has no flag {quote(name)}.", fix)
+            if json_values.unstorable(engine_args.settings(argument.words), name):
+                yield SYNTAX.at(field, "Its value cannot be stored.", "Correct it.")
+        elif name not in checked and name in role.settings:
+            checked.add(name)
+            yield from (VALUE.at(field, *f) for f in _value_faults(role, name, role.settings[name]))
+
+
+def _owned_by_other_fields(service: Service, role: Role) -> Findings:
+    graph_mode = service.spec.graph_mode(role.name)
+    wanted = "NONE" if graph_mode == "Eager" else "FULL_DECODE_ONLY"
+    flag = "--compilation-config"
+    if (mode := role.key(flag, "cudagraph_mode")) is not None and str(mode).upper() != wanted:
+        message = f"cudagraph_mode is {quote(mode)}, and the role's graphMode is {graph_mode}."
+        fix = f"Remove the key, and set spec.{role.name}.graphMode."
+        yield OWNED.at(role.field(flag), message, fix)
+    compiles = ("3", "VLLM_COMPILE")
+    mode = role.key(flag, "mode")
+    if mode is not None and str(mode).upper() not in (
+        ("0", "NONE") if wanted == "NONE" else ("0", "NONE", *compiles)
+    ):
+        message = (
+            f"vllm-ascend turns compilation mode {quote(mode)} off with graphMode {graph_mode}."
+        )
+        yield RESET.at(role.field(flag), message, "Remove the key.")
+    if role.settings.get("--disable-log-stats") and service.spec.timeouts.stall_seconds:
+        yield OWNED.at(
+            role.field("--disable-log-stats"),
+            "--disable-log-stats hides the token counts that tell a stalled engine from a busy one.",
+            "Remove it, or set spec.timeouts.stallSeconds to 0.",
+        )
+
+
+def check(service: Service) -> Findings:
+    for role in service.roles.values():
+        yield from _flags(role)
+        yield from _repeats(role)
+        yield from _resets(role)
+        yield from _owned_by_other_fields(service, role)

@@ -1,0 +1,191 @@
+"""vllm-ascend's own options
+
+These are the keys of `--additional-config`.
+"""
+
+from collections.abc import Iterator
+
+from ascend_operator.admission import json_values
+from ascend_operator.admission.findings import Findings, Rule
+from ascend_operator.admission.service import Role, Service
+
+ROLE = Rule(
+    "option-role", "A scheduler or cache option is on a role that can have it.", waivable=True
+)
+NEEDS = Rule(
+    "option-needs", "An option has the model, chip, runner and companions it needs.", waivable=True
+)
+LAYOUT = Rule(
+    "option-layout",
+    "An option has the layout it needs: a fine-grained tensor size divides `data`, for one.",
+    waivable=True,
+    about_layout=True,
+)
+NO_EFFECT = Rule("option-no-effect", "The engine does not turn the option off again.", "warning")
+
+_FLAG = "--additional-config"
+_FINE_GRAINED = ("embedding", "lmhead", "mlp", "oproj")
+_V2_BALANCING = {"load_collection_phase", "stair_config"}
+_STATIC_KERNEL = "ascend_compilation_config.enable_static_kernel"
+_RANGES = {"enable_fused_mc2": 2, "weight_nz_mode": 2, "eplb_config.eplb_policy_type": 3}
+_EXCLUSIVE = (
+    ("enable_force_eplb", "eplb_config.dynamic_eplb"),
+    ("mix_placement", "enable_shared_expert_dp"),
+    ("mix_placement", "multistream_overlap_shared_expert"),
+    ("profiling_chunk_config.enabled", "enable_balance_scheduling"),
+    ("profiling_chunk_config.enabled", "dyntra_lb_config.enabled"),
+    ("short_request_first_config.enabled", "batch_job_sched_config.enabled"),
+)
+
+
+def _misplaced(service: Service, role: Role) -> Iterator[tuple[str, str]]:
+    place = role.name if service.spec.prefill else "alone"
+    behind_prefill = "on a decode role behind a prefill role"
+    for option, places, where in (
+        ("enable_balance_scheduling", ("alone",), "in a service without a prefill role"),
+        ("recompute_scheduler_enable", ("prefill", "decode"), behind_prefill),
+        ("enable_kv_nz", ("decode",), behind_prefill),
+        ("dyntra_lb_config.enabled", ("decode",), behind_prefill),
+        ("sparse_kv_offload_config.enabled", ("decode",), behind_prefill),
+        ("short_request_first_config.enabled", ("alone", "prefill"), "where prompts are read"),
+        ("enable_kvpp", ("alone", "prefill"), "where prompts are read"),
+    ):
+        if role.is_on(option) and place not in places:
+            yield option, where
+
+
+def _unmet(service: Service, role: Role) -> Iterator[tuple[str, str]]:
+    """Each option that is set, with what it needs and lacks."""
+    spec, shape, on = service.spec, role.shape, role.is_on
+    v2, not_latent = spec.model_runner == "V2", bool(service.facts) and not shape.latent_attention
+    balancing = role.option("eplb_config")
+    balancing_keys = set(balancing) if isinstance(balancing, dict) else set()
+    told = any(
+        json_values.is_true(role.variables.get(v)) for v in ("DYNAMIC_EPLB", "EXPERT_MAP_RECORD")
+    )
+    algorithm = "hierarchy" if on("enable_mc2_hierarchy_comm") else role.option("mc2_comm_alg")
+    fine_grained = any(map(role.fine_grained, _FINE_GRAINED))
+
+    def off(option: str) -> bool:
+        return role.option(option) is not None and not on(option)
+
+    if on("enable_kv_nz") and (not_latent or shape.sparse_attention):
+        yield "enable_kv_nz", "a model with latent attention that is not sparse"
+    if on("mlapo_keep_prefill_weights") and (not_latent or off("enable_mlapo")):
+        yield "mlapo_keep_prefill_weights", "enable_mlapo and a model with latent attention"
+    if on("sparse_kv_offload_config.enabled") and service.facts and not shape.sparse_attention:
+        yield "sparse_kv_offload_config", "a model with sparse attention"
+    if on("enable_kvpp") and (
+        not_latent
+        or shape.hybrid
+        or spec.graph_mode(role.name) != "Eager"
+        or spec.kv_connector not in (None, "MooncakeConnectorV2")
+    ):
+        yield "enable_kvpp", "latent attention, graphMode Eager, and any KV by MooncakeConnectorV2"
+    if on("enable_dsa_cp") and v2:
+        yield "enable_dsa_cp", "model runner V1"
+    if v2 and (balancing_keys - _V2_BALANCING or told):
+        yield "Dynamic expert load balancing", "model runner V1"
+    if not v2 and balancing_keys & _V2_BALANCING:
+        yield f"eplb_config.{min(balancing_keys & _V2_BALANCING)}", "model runner V2"
+    if (
+        on("eplb_config.dynamic_eplb") or role.option("eplb_config.expert_map_record_path")
+    ) and not told:
+        yield "eplb_config.dynamic_eplb", "DYNAMIC_EPLB=true in the role's env"
+    if fine_grained and shape.dense:
+        yield "finegrained_tp_config", "a model with experts"
+    for part in (part for part in ("mlp", "oproj") if role.fine_grained(part)):
+        yield f"{part}_tensor_parallel_size", "PreemptOffloadConnector, which is not rendered"
+    if on(_STATIC_KERNEL) and off("ascend_compilation_config.enable_npugraph_ex"):
+        yield "enable_static_kernel", "enable_npugraph_ex"
+    if on("ascend_compilation_config.enable_super_kernel") and not on(_STATIC_KERNEL):
+        yield "enable_super_kernel", "enable_static_kernel"
+    if algorithm == "fullmesh_v2" and spec.accelerator != "A3":
+        yield "mc2_comm_alg fullmesh_v2", "A3"
+    fused = json_values.as_integer(role.option("enable_fused_mc2")) or on("enable_fused_mc2")
+    if algorithm == "hierarchy" and (spec.accelerator not in ("A2", "A3") or fused):
+        yield "Hierarchical MC2", "A2 or A3, without enable_fused_mc2"
+    if (
+        on("short_request_first_config.enabled")
+        and role.settings.get("--scheduling-policy") == "priority"
+    ):
+        yield "short_request_first_config", "--scheduling-policy=fcfs"
+    if (
+        on("profiling_chunk_config.enabled")
+        and not v2
+        and role.settings.get("--async-scheduling", True)
+    ):
+        yield "profiling_chunk_config", "model runner V2 or --no-async-scheduling"
+    if on("xlite_graph_config.enabled") and spec.runtime.sampler == "AscendC":
+        yield "xlite_graph_config", "the Native sampler"
+    for option, largest in _RANGES.items():
+        if not 0 <= (json_values.as_integer(role.option(option)) or 0) <= largest:
+            yield option, f"a value from 0 to {largest}"
+    for option, other in _EXCLUSIVE:
+        if on(option) and on(other):
+            yield option, f"{other} to be off"
+
+
+def _ineffective(service: Service, role: Role) -> Iterator[tuple[str, str]]:
+    shared = role.layout.expert and role.layout.tensor > 1
+    eager = service.spec.graph_mode(role.name) == "Eager"
+    for option, holds, reason in (
+        ("recompute_scheduler_enable", role.name != "prefill", "on prefill"),
+        ("enable_shared_expert_dp", shared, "without expert and a tensor size above 1"),
+        ("enable_flashcomm1", shared, "without expert and a tensor size above 1"),
+        ("enable_dsa_cp", shared, "without expert and a tensor size above 1"),
+        ("enable_dsa_cp", role.shape.index_top_k or not service.facts, "without sparse attention"),
+        ("enable_sparse_sfa_c8", False, "at all, since --kv-cache-dtype decides it"),
+        ("enable_sparse_li_c8", False, "at all, since --attention-config decides it"),
+        (_STATIC_KERNEL, not eager, "with graphMode Eager"),
+        ("multistream_overlap_shared_expert", not role.is_on("enable_fused_mc2"), "with fused MC2"),
+    ):
+        if role.is_on(option) and not holds:
+            yield option, reason
+
+
+def check(service: Service) -> Findings:
+    for role in service.roles.values():
+        field = role.field(_FLAG)
+        for option, where in _misplaced(service, role):
+            yield ROLE.at(field, f"{option} works only {where}.", "Remove it from this role.")
+        for option, need in _unmet(service, role):
+            yield NEEDS.at(field, f"{option} needs {need}.", "Provide that, or remove the option.")
+        for option, reason in _ineffective(service, role):
+            yield NO_EFFECT.at(field, f"{option} has no effect {reason}.", "Remove it.")
+
+
+def check_layout(service: Service, role: Role) -> Findings:
+    if _FLAG not in role.settings and "--enable-eplb" not in role.settings:
+        return
+    sizes, on, field = role.layout, role.is_on, role.field(_FLAG, "--enable-eplb")
+    ranks, otherwise = sizes.devices // sizes.pipeline, "Or remove the option."
+    for part in _FINE_GRAINED:
+        if (size := role.fine_grained(part)) and (size < 0 or sizes.data % size):
+            message = f"{part}_tensor_parallel_size {size} does not divide data {sizes.data}."
+            yield LAYOUT.at(field, message, otherwise)
+    balances = on("eplb_config.dynamic_eplb") or role.settings.get("--enable-eplb")
+    spare = json_values.as_integer(role.option("eplb_config.num_redundant_experts")) or 0
+    even = sizes.expert and ranks > 1 and ((role.shape.experts or -spare) + spare) % ranks == 0
+    context = sizes.prefill_context * sizes.decode_context
+    for option, present, holds, need in (
+        ("Expert load balancing", balances, even, "expert, over ranks that divide the experts"),
+        ("enable_dsa_cp", on("enable_dsa_cp"), sizes.prefill_context == 1, "prefillContext 1"),
+        ("enable_kvpp", on("enable_kvpp"), sizes.decode_context == 1, "decodeContext 1"),
+        (
+            "profiling_chunk_config",
+            on("profiling_chunk_config.enabled"),
+            sizes.pipeline > 1,
+            "a pipeline",
+        ),
+        ("xlite_graph_config", on("xlite_graph_config.enabled"), sizes.pipeline == 1, "pipeline 1"),
+        ("dyntra_lb_config", on("dyntra_lb_config.enabled"), sizes.data > 1, "data above 1"),
+        (
+            "sparse_kv_offload_config",
+            on("sparse_kv_offload_config.enabled"),
+            context == 1,
+            "context sizes of 1",
+        ),
+    ):
+        if present and not holds:
+            yield LAYOUT.at(field, f"{option} needs {need}.", otherwise)

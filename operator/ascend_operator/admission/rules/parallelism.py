@@ -1,0 +1,135 @@
+"""Parallelism"""
+
+from ascend_operator.admission.findings import Findings, Rule, one_of
+from ascend_operator.admission.service import Role, Service
+from ascend_operator.api.spec import MAX_DEVICES_PER_ROLE
+from ascend_operator.facts import footprint
+from ascend_operator.plan import layout
+
+DEVICES = Rule(
+    "device-count",
+    f"A role takes at most {MAX_DEVICES_PER_ROLE} devices in one instance.",
+    about_layout=True,
+)
+POD_SIZE = Rule(
+    "pod-size", "The pool's Volcano policy accepts each pod's device count.", about_layout=True
+)
+DENSE_DATA = Rule("dense-data-parallel", "A dense model has `data: 1`.", about_layout=True)
+DENSE_EXPERT = Rule("dense-expert-parallel", "A dense model has no `expert`.", about_layout=True)
+HEADS = Rule(
+    "tensor-heads",
+    "`tensor` divides the attention heads, and divides or is a multiple of the KV heads.",
+    about_layout=True,
+)
+WIDTH = Rule(
+    "tensor-width", "Each matrix divides among the ranks that share it.", about_layout=True
+)
+EXPERTS = Rule("expert-count", "With `expert`, every rank gets an expert.", about_layout=True)
+UNEVEN = Rule("uneven-experts", "With `expert`, all ranks get equally many.", "warning")
+PIPELINE = Rule("pipeline-depth", "Every pipeline stage gets a layer.", about_layout=True)
+CONTEXT = Rule(
+    "context-parallel",
+    "The context sizes suit `tensor`, `pipeline`, each other and the model's attention.",
+    waivable=True,
+    about_layout=True,
+)
+
+# vLLM pads the vocabulary to a multiple of this before it shares it out.
+_VOCABULARY_PADDING = 64
+
+
+def _devices(service: Service, role: Role) -> Findings:
+    devices, pool, spec = role.layout.devices, service.pool, service.spec
+    if devices > MAX_DEVICES_PER_ROLE:
+        message = f"One instance takes {devices} devices, and the limit is {MAX_DEVICES_PER_ROLE}."
+        yield DEVICES.at(role.layout_field, message, "Scale with replicas.")
+    elif pool and pool.volcano:
+        size = layout.members(spec, role.name, pool)[0].devices
+        alone = size == devices and (role.name == "prefill" or spec.ffn is None)
+        if size not in (sizes := pool.pod_sizes(alone=alone)):
+            taken = [count for count in range(1, pool.devices_per_node + 1) if count in sizes]
+            message = f"Pool {pool.name} would never schedule this pod of {size} devices."
+            yield POD_SIZE.at(role.layout_field, message, f"It takes {one_of(taken)}.")
+
+
+def _tensor(role: Role) -> Findings:
+    shape, tensor, field = role.shape, role.layout.tensor, f"{role.layout_field}.tensor"
+    kv_heads = footprint.cache_heads(shape)
+    if shape.heads and shape.heads % tensor:
+        yield HEADS.at(field, f"{shape.heads} attention heads do not divide by {tensor}.", "")
+    elif kv_heads % tensor and tensor % kv_heads:
+        message = f"{kv_heads} KV heads can be neither split nor copied over {tensor} ranks."
+        yield HEADS.at(field, message, "")
+    elif (shape.linear_key_heads or 0) % tensor:
+        message = f"{shape.linear_key_heads} linear-attention heads do not divide by {tensor}."
+        yield HEADS.at(field, message, "")
+    elif (
+        shape.vocabulary
+        and -(-shape.vocabulary // _VOCABULARY_PADDING) * _VOCABULARY_PADDING % tensor
+    ):
+        yield WIDTH.at(
+            field, f"The vocabulary of {shape.vocabulary} does not divide by {tensor}.", ""
+        )
+    elif (shape.dense or shape.leading_dense_layers) and (shape.intermediate or 0) % tensor:
+        yield WIDTH.at(
+            field, f"The FFN's width, {shape.intermediate}, does not divide by {tensor}.", ""
+        )
+
+
+def _experts(service: Service, role: Role) -> Findings:
+    shape, sizes, field = role.shape, role.layout, role.layout_field
+    if shape.dense and sizes.data > 1:
+        message = f"The model has no experts, so {sizes.data} data-parallel ranks form no group."
+        yield DENSE_DATA.at(f"{field}.data", message, "A dense model scales with replicas.")
+    if shape.dense and sizes.expert:
+        yield DENSE_EXPERT.at(f"{field}.expert", "The model has no experts to spread.", "")
+    if not (shape.experts and service.holds_experts(role)):
+        return
+    ranks, width = sizes.devices // sizes.pipeline, shape.expert_intermediate or shape.intermediate
+    if sizes.expert and ranks > shape.experts:
+        yield EXPERTS.at(field, f"{shape.experts} experts cannot fill {ranks} ranks.", "")
+    elif sizes.expert and shape.experts % ranks and not role.option("eplb_config"):
+        message = (
+            f"{shape.experts} experts do not divide by {ranks}, which fused dispatch may refuse."
+        )
+        yield UNEVEN.at(field, message, "Make data x tensor divide the experts.")
+    elif not sizes.expert and width and width % ranks:
+        message = f"Without expert, {ranks} ranks share each expert, whose width is {width}."
+        yield WIDTH.at(field, message, "")
+
+
+def _context_fault(role: Role) -> str | None:
+    shape, sizes = role.shape, role.layout
+    tensor, prefill, decode = sizes.tensor, sizes.prefill_context, sizes.decode_context
+    if prefill > 1 and sizes.pipeline > 1:
+        return "prefillContext and pipeline cannot both be above 1."
+    if decode == 1:
+        return None
+    if prefill == 1 and tensor % decode:
+        return f"decodeContext {decode} does not divide tensor {tensor}."
+    if (prefill > 1 or shape.sparse_attention) and decode not in (prefill, prefill * tensor):
+        return f"decodeContext is {decode}, and must be {one_of(sorted({1, prefill, prefill * tensor}))}."
+    if shape.heads and not shape.latent_attention:
+        kv_heads = footprint.cache_heads(shape)
+        if prefill > 1 and prefill != decode:
+            return (
+                f"With grouped-query attention, decodeContext must equal prefillContext {prefill}."
+            )
+        if decode > tensor // kv_heads or shape.heads // kv_heads % decode:
+            return (
+                f"decodeContext {decode} needs that many copies of each of the {kv_heads} KV heads "
+                f"over {tensor} ranks, and must divide the queries of one."
+            )
+    return None
+
+
+def check_layout(service: Service, role: Role) -> Findings:
+    yield from _devices(service, role)
+    yield from _tensor(role)
+    yield from _experts(service, role)
+    stages, layers = role.layout.pipeline, role.shape.layers
+    if layers and stages > layers:
+        message = f"{layers} layers cannot fill {stages} stages."
+        yield PIPELINE.at(f"{role.layout_field}.pipeline", message, "")
+    if fault := _context_fault(role):
+        yield CONTEXT.at(role.layout_field, fault, "")

@@ -1,0 +1,101 @@
+"""Environment variables
+
+These hold in `env` and in a `podTemplate`'s container alike.
+"""
+
+import re
+
+from ascend_operator.admission import json_values, pod_shape
+from ascend_operator.admission.findings import Findings, Rule, quote
+from ascend_operator.admission.service import Service
+from ascend_operator.api.base import Object
+from ascend_operator.facts import location
+from ascend_operator.plan import ports
+from ascend_runtime import contract
+
+SYNTAX = Rule("env-syntax", "A variable has a valid name, is given once, and has one source.")
+OWNED = Rule("env-owned", "No variable sets what the operator or the node sets.")
+SECRET = Rule("env-secret", "No token, key or password is a literal value.")
+PORTS = Rule("env-ports", "HCCL's and Mooncake's ports are not moved onto ports that are in use.")
+LITERAL = Rule("env-not-expanded", "A library path does not count on a shell.", "warning")
+REPLACED = Rule("env-replaced", "No variable has a value that the engine replaces.", "warning")
+
+_OURS = "Remove it."
+_OWNERS = {
+    contract.VISIBLE_DEVICES: "Remove it. Devices are numbered from 0 in each container.",
+    "ASCEND_VISIBLE_DEVICES": "Remove it. The device plugin chooses the devices.",
+    "SOC_VERSION": "Set spec.accelerator; its image sets this.",
+    **dict.fromkeys((contract.POD_ADDRESS, "HCCL_IF_IP"), "Remove it. It is the pod's address."),
+    **dict.fromkeys(contract.INTERFACE_VARIABLES, "Set the pool's interface in the Helm values."),
+    "VLLM_USE_V2_MODEL_RUNNER": "Set spec.runtime.modelRunner.",
+    "VLLM_ENGINE_READY_TIMEOUT_S": "Set spec.timeouts.startupSeconds.",
+    "VLLM_API_KEY": "Set spec.router.apiKeySecret; only the router checks keys.",
+    "VLLM_PLUGINS": "Remove it. A list would leave out plugins that vllm-ascend needs.",
+    "VLLM_PORT": "Remove it. The engines of one pod would share these ports.",
+}
+_OWNED_PREFIXES = ("AIS_", "ASCEND_SANDBOX_", "VLLM_DP_")
+_SECRET_NAME = re.compile(r"(^|_)(TOKEN|API_KEY|PASSWORD|SECRET|SECRET_KEY|SECRET_ACCESS_KEY)$")
+_HUB_TOKENS = ("HF_TOKEN", "HUGGING_FACE_HUB_TOKEN", "MODELSCOPE_API_TOKEN")
+# How many ports each takes, from the one that it names.
+_PORT_SPANS = {"HCCL_IF_BASE_PORT": 16, "HCCL_HOST_SOCKET_PORT_RANGE": 1, "ASCEND_BASE_PORT": 1700}
+_SHORTEST_STEP_TIMEOUT = 1836
+
+
+def _ports(name: str, value: str, field: str) -> Findings:
+    for part in value.split(","):
+        ends = [int(number) for number in re.findall(r"\d{1,9}", part)]
+        if not ends:
+            continue
+        first, last = ends[0], ends[-1] + _PORT_SPANS[name] - 1
+        taken = {"the operator's plan": ports.PLANNED, **ports.RESERVED}
+        del taken["Mooncake's Ascend transport" if name == "ASCEND_BASE_PORT" else "HCCL"]
+        for user, used in taken.items():
+            if first < used.stop and last >= used.start:
+                message = f"Ports {first} to {last} overlap {used.start} to {used[-1]}, of {user}."
+                yield PORTS.at(field, message, f"Remove {name}, or choose ports from 61000 up.")
+                return
+
+
+def _literal(service: Service, name: str, value: str, field: str) -> Findings:
+    if _SECRET_NAME.search(name.upper()) and value and json_values.as_integer(value) is None:
+        fix = "set spec.model.tokenSecret" if name in _HUB_TOKENS else "use valueFrom.secretKeyRef"
+        message = f"{quote(name)} would show the secret to whoever can read the pod."
+        yield SECRET.at(field, message, f"Put it in a Secret, and {fix}.")
+    elif name in _PORT_SPANS:
+        yield from _ports(name, value, field)
+    elif name in ("LD_PRELOAD", "LD_LIBRARY_PATH", "PATH", "PYTHONPATH") and "$" in value:
+        yield LITERAL.at(field, f"No shell expands the $ in {name}.", "Write the whole value.")
+    elif name == "VLLM_EXECUTE_MODEL_TIMEOUT_SECONDS":
+        if (json_values.as_integer(value) or 0) < _SHORTEST_STEP_TIMEOUT:
+            message = f"vllm-ascend replaces a value under {_SHORTEST_STEP_TIMEOUT} with 3000."
+            yield REPLACED.at(field, message, "Raise it, or use spec.timeouts.stallSeconds.")
+    elif name == "VLLM_USE_MODELSCOPE":
+        model = service.spec.model
+        hubs = {
+            found.scheme
+            for uri in (model.uri, model.draft_uri)
+            if (found := location.parse(uri or ""))
+        }
+        if ("hf" if value.lower() == "true" else "modelscope") in hubs:
+            yield OWNED.at(field, f"{name} names another hub than the model's URI.", _OURS)
+
+
+def check_list(service: Service, variables: list[Object], path: str) -> Findings:
+    seen = set()
+    for index, variable in enumerate(variables):
+        field, name, value = f"{path}[{index}]", variable["name"], variable.get("value")
+        if name in _OWNERS or name.startswith(_OWNED_PREFIXES):
+            yield OWNED.at(field, f"{quote(name)} is set for the pod.", _OWNERS.get(name, _OURS))
+        elif name in seen:
+            yield SYNTAX.at(field, f"{quote(name)} is given twice.", "Keep one.")
+        elif value is not None:
+            yield from _literal(service, name, value, field)
+        seen.add(name)
+
+
+def check(service: Service) -> Findings:
+    for role in service.roles.values():
+        path, variables = f"spec.{role.name}.env", [item.dump() for item in role.engine.env]
+        for fault in pod_shape.faults(variables, "[]V1EnvVar", path):
+            yield SYNTAX.at(*fault)
+        yield from check_list(service, variables, path)

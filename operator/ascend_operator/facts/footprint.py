@@ -1,0 +1,95 @@
+"""How many weights a model has, and how much KV cache a request takes, from its shape."""
+
+from typing import NamedTuple
+
+from ascend_operator.facts.model import Shape
+
+# Families whose layers are built as `count` assumes. For others it is only a guide.
+_COUNTED_FAMILIES = (
+    "deepseek_v2",
+    "deepseek_v3",
+    "deepseek_v4",
+    "glm4_moe",
+    "glm_moe_dsa",
+    "kimi_k2",
+    "mistral",
+    "mixtral",
+    "qwen2",
+    "qwen3",
+)
+
+
+class Weights(NamedTuple):
+    """A number for each kind of weight: a count, bits or bytes."""
+
+    embeddings: float
+    # Split among tensor ranks.
+    attention: float
+    # Split only as far as there are KV heads; low-rank projections count as one head.
+    key_value: float
+    # Dense layers and shared experts.
+    feed_forward: float
+    experts: float
+
+    def times(self, other: "Weights") -> "Weights":
+        return Weights(*(a * b for a, b in zip(self, other, strict=True)))
+
+
+def is_counted_exactly(shape: Shape) -> bool:
+    family = shape.text_model_type or ""
+    return family == "llama" or family.startswith(_COUNTED_FAMILIES)
+
+
+def cache_heads(shape: Shape) -> int:
+    return 1 if shape.latent_attention else shape.kv_heads or shape.heads or 1
+
+
+def _head_size(shape: Shape) -> int:
+    return shape.head_size or (shape.hidden or 0) // (shape.heads or 1)
+
+
+def _attention(shape: Shape, hidden: int, heads: int) -> tuple[int, int]:
+    size, query_rank = _head_size(shape), shape.query_rank or 0
+    if shape.latent_rank:
+        rotary, key, value = shape.rotary_size or 0, shape.key_size or 0, shape.value_size or 0
+        queries = (query_rank or hidden) * (key + rotary)
+        split = heads * (queries + shape.latent_rank * (key + value) + value * hidden)
+        return split, hidden * (query_rank + shape.latent_rank + rotary)
+    if shape.compressed_layers:
+        output = (shape.output_rank or 0) * (heads * size + (shape.output_groups or 1) * hidden)
+        return query_rank * heads * size + output, hidden * (query_rank + size)
+    return 2 * hidden * heads * size, 2 * hidden * cache_heads(shape) * size
+
+
+def count(shape: Shape) -> Weights | None:
+    """The language model's weights, without prediction layers. None if the shape says too little."""
+    layers, hidden, heads = shape.layers, shape.hidden, shape.heads
+    expert = shape.expert_intermediate or shape.intermediate
+    if not (layers and hidden and heads and expert) or not (shape.experts or shape.dense):
+        return None
+    sparse = 0
+    if shape.experts:
+        sparse = max(0, layers - (shape.leading_dense_layers or 0)) // (
+            shape.expert_layer_step or 1
+        )
+    shared = shape.shared_intermediate or (shape.shared_experts or 0) * expert
+    split, key_value = _attention(shape, hidden, heads)
+    return Weights(
+        embeddings=(shape.vocabulary or 0) * hidden * (2 if shape.tied_embeddings is False else 1),
+        attention=layers * split,
+        key_value=layers * key_value,
+        feed_forward=3 * hidden * ((layers - sparse) * (shape.intermediate or 0) + sparse * shared),
+        experts=3 * hidden * sparse * (shape.experts or 0) * expert,
+    )
+
+
+def cached_values(shape: Shape, tokens: int, tensor: int) -> float:
+    """The values that one tensor rank caches for a request, over all layers."""
+    if shape.compressed_layers:
+        return tokens * shape.compressed_layers * _head_size(shape)
+    sliding = shape.sliding_layers or 0
+    full = max(0, (shape.layers or 0) - (shape.linear_layers or 0) - sliding)
+    positions = full * tokens + sliding * min(tokens, shape.window or tokens)
+    if shape.latent_rank:
+        return positions * (shape.latent_rank + (shape.rotary_size or 0))
+    return positions * 2 * -(-cache_heads(shape) // tensor) * _head_size(shape)
