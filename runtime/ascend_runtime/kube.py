@@ -14,6 +14,7 @@ from kubernetes.aio import client, config
 
 Object = dict[str, Any]
 
+_JSON = "application/json"
 MERGE_PATCH = "application/merge-patch+json"
 STRATEGIC_PATCH = "application/strategic-merge-patch+json"
 APPLY_PATCH = "application/apply-patch+yaml"
@@ -92,16 +93,16 @@ class Kube:
         query: dict[str, str],
         timeout: aiohttp.ClientTimeout,
         body: Object | None = None,
-        content_type: str = "application/json",
+        content_type: str = _JSON,
     ) -> aiohttp.ClientResponse:
-        headers = {"Accept": "application/json", "Content-Type": content_type}
+        headers = {"Accept": _JSON, "Content-Type": content_type}
         await self._client.update_params_for_auth(headers, [], ["BearerToken"], path, method, None)
         url = f"{self._client.configuration.host}{path}?{urlencode(query)}"
         reply = await self._client.call_api(method, url, headers, body, _request_timeout=timeout)
         response: aiohttp.ClientResponse = reply.response
         if response.status >= 400:
             text = await response.text()
-            is_status = response.content_type == "application/json"
+            is_status = response.content_type == _JSON
             raise ApiError(response.status, orjson.loads(text)["message"] if is_status else text)
         return response
 
@@ -110,7 +111,8 @@ class Kube:
         method: str,
         path: str,
         body: Object | None = None,
-        content_type: str = "application/json",
+        content_type: str = _JSON,
+        /,
         **query: str,
     ) -> Object:
         response = await self._open(method, path, query, _CALL_TIMEOUT, body, content_type)
@@ -137,32 +139,78 @@ class Kube:
             if error.status not in (404, 409):
                 raise
 
+    async def watch(
+        self,
+        path: str,
+        on_list: Callable[[list[Object]], None],
+        on_event: Callable[[Object, bool], None],
+        **query: str,
+    ) -> NoReturn:
+        """Give `on_list` all matching objects, then `on_event` each change and whether it is a
+        deletion. After a gap in the watch, `on_list` is called again."""
+        while True:
+            try:
+                version = await self._list_all(path, on_list, query)
+                while True:
+                    version = await self._watch_from(version, path, on_event, query)
+            except TRANSIENT_ERRORS as error:
+                log.warning("Watching %s failed, and will be retried: %r", path, error)
+                await asyncio.sleep(1)
+
+    async def _list_all(
+        self, path: str, on_list: Callable[[list[Object]], None], query: dict[str, str]
+    ) -> str:
+        found: list[Object] = []
+        page = {"limit": "500"}
+        while True:
+            listing = await self.call("GET", path, **query, **page)
+            found += listing["items"]
+            if not (token := listing["metadata"].get("continue")):
+                on_list(found)
+                return str(listing["metadata"]["resourceVersion"])
+            page["continue"] = token
+
+    async def _watch_from(
+        self,
+        version: str,
+        path: str,
+        on_event: Callable[[Object, bool], None],
+        query: dict[str, str],
+    ) -> str:
+        watch = {
+            **query,
+            "watch": "1",
+            "allowWatchBookmarks": "true",
+            "timeoutSeconds": str(_WATCH_SECONDS),
+            "resourceVersion": version,
+        }
+        async with await self._open("GET", path, watch, _WATCH_TIMEOUT) as response:
+            async for line in response.content:
+                event = orjson.loads(line)
+                item = event["object"]
+                if event["type"] == "ERROR":
+                    raise ApiError(item["code"], item["message"])
+                version = item["metadata"]["resourceVersion"]
+                if event["type"] != "BOOKMARK":
+                    on_event(item, event["type"] == "DELETED")
+        return version
+
     async def follow(
         self, path: str, on_change: Callable[[dict[str, Object]], None], **query: str
     ) -> NoReturn:
         """Call `on_change` with all matching objects, by uid, now and at every change."""
-        while True:
-            try:
-                listing = await self.call("GET", path, **query)
-                current = {item["metadata"]["uid"]: item for item in listing["items"]}
-                on_change(current)
-                watch = {
-                    **query,
-                    "watch": "1",
-                    "timeoutSeconds": str(_WATCH_SECONDS),
-                    "resourceVersion": listing["metadata"]["resourceVersion"],
-                }
-                async with await self._open("GET", path, watch, _WATCH_TIMEOUT) as response:
-                    async for line in response.content:
-                        event = orjson.loads(line)
-                        item = event["object"]
-                        if event["type"] == "ERROR":
-                            raise ApiError(item["code"], item["message"])
-                        if event["type"] == "DELETED":
-                            current.pop(item["metadata"]["uid"], None)
-                        else:
-                            current[item["metadata"]["uid"]] = item
-                        on_change(current)
-            except TRANSIENT_ERRORS as error:
-                log.warning("Watching %s failed, and will be retried: %r", path, error)
-                await asyncio.sleep(1)
+        current: dict[str, Object] = {}
+
+        def on_list(items: list[Object]) -> None:
+            current.clear()
+            current.update((item["metadata"]["uid"], item) for item in items)
+            on_change(current)
+
+        def on_event(item: Object, deleted: bool) -> None:
+            if deleted:
+                current.pop(item["metadata"]["uid"], None)
+            else:
+                current[item["metadata"]["uid"]] = item
+            on_change(current)
+
+        await self.watch(path, on_list, on_event, **query)

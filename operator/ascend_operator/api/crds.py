@@ -35,8 +35,9 @@ def _structural(schema: Object, definitions: Object) -> Object:
     """pydantic's JSON Schema in the subset that Kubernetes takes."""
     schema = dict(schema)
     if choices := schema.pop("anyOf", None):
-        (schema_of_value,) = (choice for choice in choices if choice.get("type") != "null")
-        return _structural(schema_of_value | schema, definitions)
+        kinds = [choice for choice in choices if choice.get("type") != "null"]
+        either = {"x-kubernetes-preserve-unknown-fields": True}
+        return _structural((kinds[0] if len(kinds) == 1 else either) | schema, definitions)
     if reference := schema.pop("$ref", None):
         return _structural(definitions[reference.rpartition("/")[2]] | schema, definitions)
     schema.pop("title", None)

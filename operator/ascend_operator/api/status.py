@@ -7,7 +7,7 @@ from pydantic import ConfigDict, Field
 from ascend_operator.api.base import Model
 from ascend_operator.api.spec import Repair, Replicas, Rollout, Scaling
 
-Phase = Literal["Waiting", "Starting", "Ready", "Restarting", "Draining", "Failed"]
+Phase = Literal["Waiting", "Starting", "Ready", "Unready", "Restarting", "Draining", "Failed"]
 
 
 class Stored(Model):
@@ -40,8 +40,8 @@ class Instance(Stored):
     revision: str
     """The ControllerRevision that its pods come from."""
     phase: Phase = "Starting"
-    """Waiting: backing off. Restarting and Draining: its pods are stopping, to return or for
-    good. Failed: kept for inspection."""
+    """Waiting: backing off. Unready: it was ready before. Restarting and Draining: its pods
+    are stopping, to return or for good. Failed: kept for inspection."""
     since: int = 0
     """When the phase began, in Unix seconds."""
     complete: bool = False

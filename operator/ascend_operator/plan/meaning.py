@@ -108,8 +108,8 @@ _KV_FLAGS = (
 )
 
 
-def pairing(service: str, spec: Spec, image: str, commit: str | None) -> str | None:
-    """Equal for prefill and decode instances that can serve a request together."""
+def pairing(service: str, spec: Spec) -> str | None:
+    """Equal for prefill and decode instances that, on one image, can serve a request together."""
     if spec.prefill is None:
         return None
     shared = _shared(service, spec)
@@ -124,7 +124,7 @@ def pairing(service: str, spec: Spec, image: str, commit: str | None) -> str | N
     shapes = [_set(side.parallelism, "expert") for side in (spec.prefill, spec.decode)]
     model = {key: value for key, value in shared["model"].items() if key != "tokenSecret"}
     return names.digest(
-        [spec.accelerator, model, spec.model_runner, _hand_over(spec), shapes, flags, image, commit]
+        [spec.accelerator, model, spec.model_runner, _hand_over(spec), shapes, flags]
     )
 
 

@@ -45,6 +45,7 @@ class Revision:
     templates: dict[str, Template]
     port: int
     front_hash: str
+    front_size: int
     front_body: bytes
 
     def front(self) -> Object:
@@ -90,6 +91,7 @@ class Revision:
             },
             port=data["port"],
             front_hash=data["front"]["hash"],
+            front_size=len(data["front"]["objects"]),
             front_body=body(data["front"]),
         )
 
@@ -124,7 +126,8 @@ def _template(
 ) -> Template:
     service, spec = resolved.service, resolved.spec
     meant = meaning.of_role(service, spec, role)
-    pairing = meaning.pairing(service, spec, resolved.image, resolved.commit)
+    paired_on = meaning.pairing(service, spec)
+    pairing = paired_on and names.digest([paired_on, resolved.image, resolved.commit])
     digest = names.digest([meant, resolved.image, resolved.commit, resolved.draft_commit, pairing])
     # A role that the edit does not touch keeps its pods, even if they would now render otherwise.
     if previous and (kept := previous.templates.get(role)) and kept.hash == digest:
@@ -135,7 +138,7 @@ def _template(
         pod["metadata"]["labels"][contract.TEMPLATE_LABEL] = digest
         if pairing:
             pod["metadata"]["labels"][contract.PAIRING_LABEL] = pairing
-    body = {"meaning": meant, "pods": pods, "podGroup": _pod_group(resolved, members)}
+    body = {"meaning": meant, "pairedOn": paired_on, "pods": pods, "podGroup": _pod_group(resolved, members)}
     return Template(digest, pairing, len(pods), orjson.dumps(body))
 
 
@@ -171,5 +174,6 @@ def build(
         },
         port=spec.router.service.port,
         front_hash=names.digest(shared),
+        front_size=len(shared["objects"]),
         front_body=orjson.dumps(shared),
     )

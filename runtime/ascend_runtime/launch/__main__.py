@@ -2,13 +2,40 @@
 
 import argparse
 import os
+import re
 import signal
 import sys
 from pathlib import Path
 
-from ascend_runtime.launch import processes, supervisor
+from ascend_runtime import contract
+from ascend_runtime.launch import drain, processes
+from ascend_runtime.launch.health import Health
+from ascend_runtime.launch.supervisor import Supervisor
 
 _LONGEST_MESSAGE = 1000
+_SECRET_NAME = re.compile(r"(TOKEN|KEY|SECRET|PASSWORD)$")
+_SHORTEST_SECRET = 8
+
+
+def _run(command: list[str]) -> None:
+    planned = processes.plan(command, os.environ)
+    port, stall, routers, instance, seconds = processes.required(
+        os.environ,
+        contract.HEALTH_PORT,
+        contract.STALL_SECONDS,
+        contract.ROUTERS,
+        contract.INSTANCE,
+        contract.DRAIN_SECONDS,
+    )
+    health = Health(planned, int(port), float(stall))
+    Supervisor(health, lambda: drain.wait(routers, instance, float(seconds))).run(planned)
+
+
+def _fit_for_status(cause: str) -> str:
+    for name, value in os.environ.items():
+        if _SECRET_NAME.search(name) and len(value) >= _SHORTEST_SECRET:
+            cause = cause.replace(value, f"[{name}]")
+    return " ".join(cause.split())[:_LONGEST_MESSAGE]
 
 
 def main() -> int:
@@ -19,9 +46,9 @@ def main() -> int:
     # A container's first process ignores signals that it has no handler for.
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
     try:
-        supervisor.supervise(processes.plan(arguments.command, os.environ))
+        _run(arguments.command)
     except processes.LaunchError as error:
-        message = " ".join(str(error).split())[:_LONGEST_MESSAGE]
+        message = _fit_for_status(str(error))
         print(message, file=sys.stderr)
         if arguments.termination_log.exists():
             arguments.termination_log.write_text(message)

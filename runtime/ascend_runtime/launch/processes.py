@@ -24,6 +24,8 @@ class Process:
     name: str
     command: list[str]
     environment: dict[str, str]
+    # None for a process that only lends its devices to another pod's engine.
+    port: int | None
 
 
 def _interface_holding(address: str) -> str:
@@ -62,21 +64,24 @@ def _with_peer_addresses(command: list[str]) -> list[str]:
     ]
 
 
+def required(variables: Mapping[str, str], *names: str) -> list[str]:
+    if missing := [name for name in names if name not in variables]:
+        raise LaunchError(f"The pod lacks {', '.join(missing)}, which the operator sets.")
+    return [variables[name] for name in names]
+
+
 def plan(command: list[str], variables: Mapping[str, str]) -> list[Process]:
     if (version := variables.get(contract.CONTRACT)) != contract.VERSION:
         raise LaunchError(
             f"This image reads launcher contract {contract.VERSION}, and the pod has {version}. "
             "Use a runtime image of the operator's release."
         )
-    try:
-        role, address = variables[contract.ROLE], variables[contract.POD_ADDRESS]
-        count, first_rank, first_port = (
-            int(variables[name])
-            for name in (contract.PROCESSES, contract.FIRST_RANK, contract.HTTP_PORT)
-        )
-        devices = variables[contract.VISIBLE_DEVICES].split(",")
-    except KeyError as missing:
-        raise LaunchError(f"The pod lacks {missing}, which the operator sets.") from None
+    role, address, visible = required(
+        variables, contract.ROLE, contract.POD_ADDRESS, contract.VISIBLE_DEVICES
+    )
+    numbers = required(variables, contract.PROCESSES, contract.FIRST_RANK, contract.HTTP_PORT)
+    count, first_rank, first_port = map(int, numbers)
+    devices = visible.split(",")
     if len(devices) % count:
         raise LaunchError(f"{len(devices)} devices cannot be shared among {count} processes.")
     shared = dict(variables)
@@ -98,6 +103,7 @@ def plan(command: list[str], variables: Mapping[str, str]) -> list[Process]:
                 contract.VISIBLE_DEVICES: ",".join(devices[index * each : (index + 1) * each]),
                 "PYTHONUNBUFFERED": "1",
             },
+            port=None if "--headless" in command else first_port + index,
         )
         for index in range(count)
     ]

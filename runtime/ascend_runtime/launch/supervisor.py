@@ -7,12 +7,15 @@ import subprocess
 import sys
 import threading
 import time
+from collections.abc import Callable
 
 from ascend_runtime.launch.causes import CauseFinder
+from ascend_runtime.launch.health import Health
 from ascend_runtime.launch.processes import LaunchError, Process
 
 _STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT)
 _SECONDS_TO_STOP_OTHERS = 10
+_POLL_SECONDS = 0.1
 _LONGEST_LINE = 1 << 16
 
 
@@ -61,40 +64,57 @@ class _Child:
         return f"{self.name} {how}: {cause}" if cause else f"{self.name} {how}"
 
 
-def supervise(processes: list[Process]) -> None:
-    """Return after a requested, clean stop; otherwise raise `LaunchError` with the cause."""
-    running: dict[int, _Child] = {}
-    asked_to_stop = False
+class Supervisor:
+    def __init__(self, health: Health, drain: Callable[[], None]) -> None:
+        self._health, self._drain = health, drain
+        self._running: dict[int, _Child] = {}
+        self._failure: str | None = None
+        self._kill_at = float("inf")
 
-    def pass_on(number: int, _frame: object) -> None:
-        nonlocal asked_to_stop
-        asked_to_stop = True
-        for child in running.values():
+    def run(self, processes: list[Process]) -> None:
+        """Return after a requested, clean stop; otherwise raise `LaunchError` with the cause."""
+        for number in _STOP_SIGNALS:
+            signal.signal(number, self._on_signal)
+        for process in processes:
+            child = _Child(process, f"[{process.name}] " if len(processes) > 1 else "")
+            self._running[child.pid] = child
+        if self._health.stopping:
+            self._signal_all(signal.SIGTERM)
+        self._health.start(self._fail)
+        while self._running:
+            # As a container's first process, this also reaps orphans.
+            pid, status = os.waitpid(-1, os.WNOHANG)
+            if pid in self._running:
+                self._bury(self._running.pop(pid), os.waitstatus_to_exitcode(status))
+            elif time.monotonic() > self._kill_at:
+                for child in self._running.values():
+                    child.kill_descendants()
+            if not pid:
+                time.sleep(_POLL_SECONDS)
+        if self._failure:
+            raise LaunchError(self._failure)
+
+    def _signal_all(self, number: int) -> None:
+        for child in list(self._running.values()):
             child.signal(number)
 
-    for number in _STOP_SIGNALS:
-        signal.signal(number, pass_on)
-    for process in processes:
-        if not asked_to_stop:
-            child = _Child(process, f"[{process.name}] " if len(processes) > 1 else "")
-            running[child.pid] = child
+    def _on_signal(self, number: int, _frame: object) -> None:
+        def drain_and_pass_on() -> None:
+            if self._health.has_served:
+                self._drain()
+            self._signal_all(number)
 
-    failure, kill_at = None, float("inf")
-    while running:
-        # As a container's first process, this also reaps orphans.
-        pid, status = os.waitpid(-1, os.WNOHANG if failure else 0)
-        if pid not in running:
-            if time.monotonic() > kill_at:
-                for child in running.values():
-                    child.kill_descendants()
-            time.sleep(0.05)
-            continue
-        ended, code = running.pop(pid), os.waitstatus_to_exitcode(status)
-        clean = asked_to_stop and (code == 0 or -code in _STOP_SIGNALS)
+        if not self._health.stopping:
+            self._health.stopping = True
+            threading.Thread(target=drain_and_pass_on, daemon=True).start()
+
+    def _bury(self, ended: _Child, code: int) -> None:
         ended.kill_descendants()
-        if not clean and failure is None:
-            failure, kill_at = ended.epitaph(code), time.monotonic() + _SECONDS_TO_STOP_OTHERS
-            for child in running.values():
-                child.signal(signal.SIGTERM)
-    if failure:
-        raise LaunchError(failure)
+        if not (self._health.stopping and (code == 0 or -code in _STOP_SIGNALS)):
+            self._fail(ended.epitaph(code))
+
+    def _fail(self, cause: str) -> None:
+        if self._failure is None:
+            self._failure, self._health.stopping = cause, True
+            self._kill_at = time.monotonic() + _SECONDS_TO_STOP_OTHERS
+            self._signal_all(signal.SIGTERM)

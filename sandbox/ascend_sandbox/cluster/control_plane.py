@@ -47,6 +47,7 @@ def _flags(files: layout.Layout) -> dict[str, dict[str, object]]:
             "service-account-private-key-file": pki / "accounts.key",
             "root-ca-file": pki / "ca.crt",
             "flex-volume-plugin-dir": files.data / "flex",
+            "node-monitor-grace-period": "30s",
             "kube-api-qps": 500,
             "kube-api-burst": 500,
         },
@@ -73,11 +74,15 @@ class ControlPlane:
     async def _run(self, program: str) -> NoReturn:
         flags = [f"--{flag}={value}" for flag, value in _flags(self._files)[program].items()]
         log = self._files.logs / f"{program}.log"
-        with log.open("ab") as output:
-            process = await asyncio.create_subprocess_exec(
-                self._tools / program, *flags, stdout=output, stderr=output, env={}
-            )
-        raise SandboxError(f"{program} exited with code {await process.wait()}. See {log}.")
+        while True:
+            with log.open("ab") as output:
+                process = await asyncio.create_subprocess_exec(
+                    self._tools / program, *flags, stdout=output, stderr=output, env={}
+                )
+            # One that someone stopped comes back, as it would under systemd.
+            if (code := await process.wait()) > 0:
+                raise SandboxError(f"{program} exited with code {code}. See {log}.")
+            await asyncio.sleep(1)
 
     @staticmethod
     async def _until_found(kube: Kube, path: str) -> None:

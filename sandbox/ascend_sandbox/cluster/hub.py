@@ -5,9 +5,10 @@ import hashlib
 from collections.abc import Awaitable, Callable
 from pathlib import Path
 
-import huggingface_hub
+
 from aiohttp import web
 from huggingface_hub import errors
+from huggingface_hub.utils.tqdm import disable_progress_bars
 
 from ascend_sandbox.cluster import relay
 from ascend_sandbox.supply import models
@@ -79,7 +80,7 @@ async def _pass_on_hub_errors(
 
 
 async def serve(socket_file: Path) -> None:
-    huggingface_hub.utils.disable_progress_bars()
+    disable_progress_bars()
     application = web.Application(middlewares=[_pass_on_hub_errors])
     application.add_routes(routes)
     runner = web.AppRunner(application, access_log=None)

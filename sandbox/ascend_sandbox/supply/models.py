@@ -40,9 +40,10 @@ def listing(repository: str, revision: str) -> Listing:
     if known and known.commit == revision:
         return known
     try:
-        about = huggingface_hub.model_info(
-            repository, revision=revision, files_metadata=True, timeout=20
-        )
+        commit = huggingface_hub.model_info(repository, revision=revision, timeout=20).sha or revision
+        # Some mirrors give sizes only here.
+        tree = huggingface_hub.list_repo_tree(repository, revision=commit, recursive=True)
+        sizes = {file.path: file.size for file in tree if isinstance(file, huggingface_hub.RepoFile)}
     except errors.HfHubHTTPError:
         raise
     except Exception as error:  # The client's network errors differ between its versions.
@@ -52,8 +53,7 @@ def listing(repository: str, revision: str) -> Listing:
             ) from error
         print(f"The hub cannot be reached; using the cached {repository}.", file=sys.stderr)
         return known
-    sizes = {file.rfilename: file.size or 0 for file in about.siblings or ()}
-    found = Listing(repository, about.sha or revision, sizes)
+    found = Listing(repository, commit, sizes)
     record.parent.mkdir(parents=True, exist_ok=True)
     for name in (revision, found.commit):
         with tempfile.NamedTemporaryFile("w", dir=record.parent, delete=False) as draft:

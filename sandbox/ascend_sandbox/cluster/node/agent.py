@@ -1,11 +1,11 @@
 """Registers a node, keeps its lease, and starts and stops the pods bound to it."""
 
 import asyncio
-import contextlib
 import datetime
+import logging
 from typing import NoReturn
 
-from ascend_runtime.kube import APPLY_PATCH, TRANSIENT_ERRORS, Kube, Object
+from ascend_runtime.kube import APPLY_PATCH, MERGE_PATCH, TRANSIENT_ERRORS, Kube, Object, is_ready, path_of
 from ascend_sandbox.cluster.layout import Layout
 from ascend_sandbox.cluster.network import Network
 from ascend_sandbox.cluster.node import logs
@@ -13,6 +13,12 @@ from ascend_sandbox.cluster.node.machine import NPU_RESOURCE, Machine, timestamp
 from ascend_sandbox.cluster.node.pod import Pod
 from ascend_sandbox.npu.settings import CHIPS
 from ascend_sandbox.supply import driver, software
+
+# Set to "off" on a Node, its pods die unreported and its heartbeat stops, as in a power cut.
+POWER_ANNOTATION = "sandbox.ascend-inference.dev/power"
+_HEARTBEAT_SECONDS = 4
+
+log = logging.getLogger(__name__)
 
 
 def _node(machine: Machine) -> Object:
@@ -38,18 +44,26 @@ def _node(machine: Machine) -> Object:
     }
 
 
-async def _keep_lease(machine: Machine) -> NoReturn:
-    path = f"/apis/coordination.k8s.io/v1/namespaces/kube-node-lease/leases/{machine.name}"
+async def _heartbeat(machine: Machine) -> NoReturn:
+    lease_path = path_of("coordination.k8s.io/v1", "Lease", "kube-node-lease", machine.name)
     while True:
+        await machine.powered.wait()
         now = datetime.datetime.now(datetime.UTC).strftime("%Y-%m-%dT%H:%M:%S.%fZ")
         lease = {
             "apiVersion": "coordination.k8s.io/v1",
             "kind": "Lease",
+            "metadata": {"name": machine.name},
             "spec": {"holderIdentity": machine.name, "leaseDurationSeconds": 40, "renewTime": now},
         }
-        with contextlib.suppress(*TRANSIENT_ERRORS):
-            await machine.kube.call("PATCH", path, lease, APPLY_PATCH, fieldManager="node")
-        await asyncio.sleep(10)
+        try:
+            await machine.kube.call("PATCH", lease_path, lease, APPLY_PATCH, fieldManager="node")
+            node = await machine.kube.call("GET", f"/api/v1/nodes/{machine.name}")
+            if not is_ready(node):
+                patch = {"status": {"conditions": _node(machine)["status"]["conditions"]}}
+                await machine.kube.call("PATCH", f"/api/v1/nodes/{machine.name}/status", patch, MERGE_PATCH)
+        except TRANSIENT_ERRORS as error:
+            log.warning("The heartbeat of %s failed: %r", machine.name, error)
+        await asyncio.sleep(_HEARTBEAT_SECONDS)
 
 
 async def start_node(
@@ -88,7 +102,16 @@ async def start_node(
         for uid in pods.keys() - bound.keys():
             pods.pop(uid).update(None)
 
+    def on_node(nodes: dict[str, Object]) -> None:
+        switches = [node["metadata"].get("annotations", {}).get(POWER_ANNOTATION) for node in nodes.values()]
+        if "off" not in switches:
+            return machine.powered.set()
+        machine.powered.clear()
+        for pod in pods.values():
+            pod.lose_power()
+
     await logs.serve(await machine.host.listen(logs.PORT), files.pki, pods)
     await kube.call("POST", "/api/v1/nodes", _node(machine))
-    tasks.create_task(_keep_lease(machine))
+    tasks.create_task(kube.follow("/api/v1/nodes", on_node, fieldSelector=f"metadata.name={name}"))
+    tasks.create_task(_heartbeat(machine))
     tasks.create_task(kube.follow("/api/v1/pods", on_pods, fieldSelector=f"spec.nodeName={name}"))

@@ -51,14 +51,19 @@ def _system_files(around: Surroundings, hostname: str, uid: int, gid: int) -> di
     }
 
 
-async def prepare(spec: Object, devices: list[int], folder: Path, around: Surroundings) -> Launch:
-    machine, pod = around.machine, around.pod
+def image_of(spec: Object, machine: Machine) -> images.Image:
     image = images.resolve(spec["image"], machine.engine)
     if image is None:
         raise NotYetError(
             "ErrImagePull",
             f"The sandbox has only the images ascend-operator and ascend-runtime, not {spec['image']}",
         )
+    return image
+
+
+async def prepare(spec: Object, devices: list[int], folder: Path, around: Surroundings) -> Launch:
+    machine, pod = around.machine, around.pod
+    image = image_of(spec, machine)
     security = pod["spec"].get("securityContext", {}) | spec.get("securityContext", {})
     uid = security.get("runAsUser", image.uid)
     gid = security.get("runAsGroup", image.uid)

@@ -1,8 +1,9 @@
 """What the pods of one node share: its files, network, devices and API access."""
 
+import asyncio
 import datetime
 import logging
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from ascend_runtime.kube import TRANSIENT_ERRORS, Kube, Object
@@ -42,6 +43,7 @@ class Machine:
     engine: Engine
     admit_only: bool
     free_devices: set[int]
+    powered: asyncio.Event = field(default_factory=asyncio.Event)
 
     @property
     def own_files(self) -> Path:

@@ -11,13 +11,14 @@ from ascend_runtime.kube import (
     TRANSIENT_ERRORS,
     ApiError,
     Object,
+    is_ready,
     key_of,
     path_of,
 )
 from ascend_sandbox.cluster.node import support
 from ascend_sandbox.cluster.node.container import Container, Deletion
-from ascend_sandbox.cluster.node.launch import Surroundings
-from ascend_sandbox.cluster.node.machine import NPU_RESOURCE, CannotHonourError, Machine, timestamp
+from ascend_sandbox.cluster.node.launch import Surroundings, image_of
+from ascend_sandbox.cluster.node.machine import NPU_RESOURCE, CannotHonourError, Machine, NotYetError, timestamp
 from ascend_sandbox.cluster.node.references import References
 from ascend_sandbox.cluster.node.volumes import Volumes
 
@@ -55,6 +56,14 @@ class Pod:
         if grace is not None:
             self._deletion.request(grace)
             self._deleted.set()
+        elif manifest and is_ready(manifest) != (self._conditions.get("Ready", {}).get("status") == "True"):
+            # The control plane marks a silent node's pods unready, and leaves it to us to undo that.
+            self._changed.set()
+
+    def lose_power(self) -> None:
+        if not self._finished:
+            self._failure = {"reason": "NodeShutdown", "message": "The node lost power."}
+            self._deletion.request(0)
 
     async def live(self) -> None:
         reporter = asyncio.create_task(self._report_changes())
@@ -69,6 +78,7 @@ class Pod:
         self._changed.set()
         await reporter
         await self._deleted.wait()
+        await self._machine.powered.wait()
         await asyncio.to_thread(shutil.rmtree, self._folder, ignore_errors=True)
         while True:
             with contextlib.suppress(*TRANSIENT_ERRORS):
@@ -77,13 +87,16 @@ class Pod:
 
     async def _run(self) -> None:
         machine = self._machine
-        if machine.admit_only and ROLE_LABEL in self.manifest["metadata"].get("labels", {}):
-            return await self._pretend()
+        await machine.powered.wait()
+        pretends = machine.admit_only and ROLE_LABEL in self.manifest["metadata"].get("labels", {})
         support.check(self._spec)
         with contextlib.ExitStack() as held:
             for container in self.containers:
                 container.devices = await self._take_devices(container.spec)
                 held.callback(machine.free_devices.update, container.devices)
+            await self._record_devices()
+            if pretends:
+                return await self._pretend()
             host = machine.host
             if not self._spec.get("hostNetwork"):
                 host = await machine.network.attach(self._address)
@@ -113,6 +126,13 @@ class Pod:
         def ended() -> Object:
             return {"terminated": {"exitCode": 0, "reason": "Completed"}}
 
+        for container in self.containers:
+            try:
+                image_of(container.spec, self._machine)
+            except NotYetError as error:
+                container.report({"waiting": {"reason": error.reason, "message": str(error)}})
+                await self._deletion.requested.wait()
+                return
         for container in self._init:
             container.report(ended())
         for container in self._main:
@@ -133,6 +153,14 @@ class Pod:
                 return taken
             await asyncio.sleep(0.1)
         raise CannotHonourError(f"The pod needs {count} NPUs, and the node has {len(free)} free.")
+
+    async def _record_devices(self) -> None:
+        """As the device plugin does, so that its fault reports can be traced to pods."""
+        held = ",".join(f"Ascend910-{n}" for container in self.containers for n in container.devices)
+        if held:
+            patch = {"metadata": {"uid": self._uid, "annotations": {"huawei.com/AscendReal": held}}}
+            with contextlib.suppress(*TRANSIENT_ERRORS):
+                await self._machine.kube.call("PATCH", self._path, patch, STRATEGIC_PATCH)
 
     def _expire(self) -> None:
         self._failure = {"reason": "DeadlineExceeded", "message": "The pod passed its deadline."}
@@ -176,6 +204,7 @@ class Pod:
         final = False
         while not final:
             await self._changed.wait()
+            await self._machine.powered.wait()
             self._changed.clear()
             final = self._finished
             patch = {"metadata": {"uid": self._uid}, "status": self._status()}

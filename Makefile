@@ -1,0 +1,54 @@
+PYTHON ?= python3
+BIN := .venv/bin
+INSTALLED := .venv/.installed
+CHART := charts/ascend-operator
+
+.PHONY: demo test check lint test-unit test-engine test-cluster generate lock bench
+
+demo: $(INSTALLED)
+	@$(BIN)/aisctl demo $(ARGS)
+
+test: $(INSTALLED)
+	$(BIN)/python -m tests.support.run_all $(ARGS)
+
+# For daily use: no cluster and no engine.
+check: lint test-unit
+
+lint: $(INSTALLED)
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+	"$$($(BIN)/python -m tests.support.tools)/helm" lint --strict $(CHART)
+
+test-unit: $(INSTALLED)
+	$(BIN)/pytest -q tests/unit $(ARGS)
+
+test-engine: $(INSTALLED)
+	$(BIN)/python -m tests.support.models
+	$(BIN)/aisctl sandbox run -- pytest -q tests/engine $(ARGS)
+
+test-cluster: $(INSTALLED)
+	$(BIN)/pytest -q tests/cluster $(ARGS)
+
+generate: $(INSTALLED)
+	$(BIN)/aisctl sandbox run -- python scripts/engine_facts.py operator/ascend_operator/facts/engine.json
+	$(BIN)/python scripts/generate.py
+
+lock: $(INSTALLED)
+	$(BIN)/python scripts/lock.py
+
+bench: $(INSTALLED)
+	$(BIN)/python -m tests.support.models
+	$(BIN)/aisctl sandbox run -- python -m benchmarks.dbo
+	$(BIN)/aisctl sandbox run -- python -m benchmarks.exchange
+	$(BIN)/python -m benchmarks.controller
+	$(BIN)/python -m benchmarks.router
+
+$(INSTALLED): pyproject.toml requirements/dev.txt
+	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("Python 3.11 or later is needed. Name one with: make PYTHON=python3.12")'
+	@echo "Installing the locked dependencies into .venv"
+	@$(PYTHON) -m venv .venv
+	@$(BIN)/pip install --quiet --require-hashes --no-deps -r requirements/dev.txt
+	@$(BIN)/pip install --quiet --no-deps --no-build-isolation --editable .
+	@touch $@

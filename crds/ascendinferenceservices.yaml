@@ -1,0 +1,849 @@
+# Generated from the API types by `make generate`.
+apiVersion: apiextensions.k8s.io/v1
+kind: CustomResourceDefinition
+metadata:
+  name: ascendinferenceservices.ascend-inference.dev
+spec:
+  group: ascend-inference.dev
+  scope: Namespaced
+  names:
+    kind: AscendInferenceService
+    plural: ascendinferenceservices
+    singular: ascendinferenceservice
+    shortNames:
+    - ais
+  versions:
+  - name: v1alpha1
+    served: true
+    storage: true
+    subresources:
+      status: {}
+    additionalPrinterColumns:
+    - name: Ready
+      type: string
+      jsonPath: .status.conditions[?(@.type=="Ready")].status
+    - name: Accepted
+      type: string
+      jsonPath: .status.conditions[?(@.type=="Accepted")].status
+    - name: Prefill
+      type: string
+      jsonPath: .status.prefill
+    - name: Decode
+      type: string
+      jsonPath: .status.decode
+    - name: Reason
+      type: string
+      jsonPath: .status.conditions[?(@.type=="Ready")].reason
+    - name: Model
+      type: string
+      jsonPath: .spec.model.uri
+      priority: 1
+    - name: Message
+      type: string
+      jsonPath: .status.conditions[?(@.type=="Ready")].message
+      priority: 1
+    - name: Age
+      type: date
+      jsonPath: .metadata.creationTimestamp
+    schema:
+      openAPIV3Schema:
+        type: object
+        required:
+        - spec
+        description: A language model served on Huawei Ascend NPUs, behind an OpenAI-compatible API.
+        properties:
+          spec:
+            properties:
+              accelerator:
+                description: The Ascend chip that every role runs on.
+                enum:
+                - A2
+                - A3
+                - A5
+                - 310P
+                type: string
+              pool:
+                maxLength: 63
+                pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?$
+                type: string
+                description: 'A node pool named in the Helm values. Default: the accelerator''s own.'
+              model:
+                properties:
+                  uri:
+                    description: 'Where the weights are: hf://org/name[@revision], modelscope://org/name[@revision],
+                      pvc://claim/path or hostpath:///path.'
+                    maxLength: 1024
+                    minLength: 1
+                    type: string
+                  servedName:
+                    maxLength: 253
+                    minLength: 1
+                    type: string
+                    description: 'The model name that clients ask for. Default: the resource''s name.'
+                  maxLength:
+                    maximum: 67108864
+                    minimum: 1
+                    type: integer
+                    description: 'The longest request in tokens, prompt and answer together. Default:
+                      the model''s limit.'
+                  dtype:
+                    enum:
+                    - bfloat16
+                    - float16
+                    - float32
+                    type: string
+                    description: 'The type of weights and activations. Default: the model''s.'
+                  quantization:
+                    maxLength: 253
+                    minLength: 1
+                    type: string
+                    description: 'The quantisation method, such as "ascend" for ModelSlim checkpoints.
+                      Default: the model''s.'
+                  trustRemoteCode:
+                    default: false
+                    description: Let the engine run Python code that ships with the model.
+                    type: boolean
+                  draftUri:
+                    maxLength: 1024
+                    minLength: 1
+                    type: string
+                    description: A draft model for speculative decoding, in the forms of uri. It becomes
+                      the "model" of each role's --speculative-config.
+                  tokenSecret:
+                    properties:
+                      name:
+                        description: A Secret in the service's namespace.
+                        maxLength: 253
+                        minLength: 1
+                        type: string
+                      key:
+                        description: The key in that Secret.
+                        maxLength: 253
+                        minLength: 1
+                        type: string
+                    required:
+                    - name
+                    - key
+                    type: object
+                    description: The hub token for a gated or private model.
+                required:
+                - uri
+                type: object
+                description: The model to serve.
+              prefill:
+                properties:
+                  parallelism:
+                    properties:
+                      data:
+                        default: 1
+                        description: Data-parallel ranks in one instance. For mixture-of-experts models;
+                          scale a dense model with replicas.
+                        maximum: 512
+                        minimum: 1
+                        type: integer
+                      tensor:
+                        default: 1
+                        description: Devices that share each layer.
+                        maximum: 512
+                        minimum: 1
+                        type: integer
+                      pipeline:
+                        default: 1
+                        description: Stages that share the layers.
+                        maximum: 512
+                        minimum: 1
+                        type: integer
+                      expert:
+                        default: false
+                        description: Spread whole experts over the data and tensor ranks.
+                        type: boolean
+                      prefillContext:
+                        default: 1
+                        description: Devices that share a long prompt. Multiplies the device count.
+                        maximum: 512
+                        minimum: 1
+                        type: integer
+                      decodeContext:
+                        default: 1
+                        description: Tensor ranks that share a request's KV cache. Takes no further devices.
+                        maximum: 512
+                        minimum: 1
+                        type: integer
+                    type: object
+                    description: How one instance is spread over devices. Pods, ranks and ports all follow
+                      from it.
+                    default: {}
+                  args:
+                    description: Further vLLM flags, one word to an item, in any spelling that vLLM takes.
+                    items:
+                      maxLength: 32768
+                      type: string
+                    maxItems: 256
+                    type: array
+                  env:
+                    description: Further environment variables.
+                    items:
+                      properties:
+                        name:
+                          description: The variable's name.
+                          maxLength: 253
+                          minLength: 1
+                          type: string
+                        value:
+                          maxLength: 32768
+                          type: string
+                          description: 'Its value, taken literally: $(NAME) is not expanded.'
+                        valueFrom:
+                          type: object
+                          description: A source for the value, as in a container's env.
+                          x-kubernetes-preserve-unknown-fields: true
+                      required:
+                      - name
+                      type: object
+                    maxItems: 256
+                    type: array
+                  podTemplate:
+                    description: Pod metadata and spec, merged over the rendered pod. Its container is
+                      named "engine".
+                    type: object
+                    x-kubernetes-preserve-unknown-fields: true
+                  replicas:
+                    maximum: 256
+                    minimum: 0
+                    type: integer
+                    description: How many instances run. Leave it out to start with 1 and scale the AscendInferenceRole.
+                  graphMode:
+                    enum:
+                    - Eager
+                    - FullDecodeOnly
+                    type: string
+                    description: 'Default: FullDecodeOnly on a decode role without ffn, and Eager elsewhere.'
+                type: object
+                description: Instances that read prompts and hand the KV cache to decode. Without it decode
+                  does both.
+              decode:
+                properties:
+                  parallelism:
+                    properties:
+                      data:
+                        default: 1
+                        description: Data-parallel ranks in one instance. For mixture-of-experts models;
+                          scale a dense model with replicas.
+                        maximum: 512
+                        minimum: 1
+                        type: integer
+                      tensor:
+                        default: 1
+                        description: Devices that share each layer.
+                        maximum: 512
+                        minimum: 1
+                        type: integer
+                      pipeline:
+                        default: 1
+                        description: Stages that share the layers.
+                        maximum: 512
+                        minimum: 1
+                        type: integer
+                      expert:
+                        default: false
+                        description: Spread whole experts over the data and tensor ranks.
+                        type: boolean
+                      prefillContext:
+                        default: 1
+                        description: Devices that share a long prompt. Multiplies the device count.
+                        maximum: 512
+                        minimum: 1
+                        type: integer
+                      decodeContext:
+                        default: 1
+                        description: Tensor ranks that share a request's KV cache. Takes no further devices.
+                        maximum: 512
+                        minimum: 1
+                        type: integer
+                    type: object
+                    description: How one instance is spread over devices. Pods, ranks and ports all follow
+                      from it.
+                    default: {}
+                  args:
+                    description: Further vLLM flags, one word to an item, in any spelling that vLLM takes.
+                    items:
+                      maxLength: 32768
+                      type: string
+                    maxItems: 256
+                    type: array
+                  env:
+                    description: Further environment variables.
+                    items:
+                      properties:
+                        name:
+                          description: The variable's name.
+                          maxLength: 253
+                          minLength: 1
+                          type: string
+                        value:
+                          maxLength: 32768
+                          type: string
+                          description: 'Its value, taken literally: $(NAME) is not expanded.'
+                        valueFrom:
+                          type: object
+                          description: A source for the value, as in a container's env.
+                          x-kubernetes-preserve-unknown-fields: true
+                      required:
+                      - name
+                      type: object
+                    maxItems: 256
+                    type: array
+                  podTemplate:
+                    description: Pod metadata and spec, merged over the rendered pod. Its container is
+                      named "engine".
+                    type: object
+                    x-kubernetes-preserve-unknown-fields: true
+                  replicas:
+                    maximum: 256
+                    minimum: 0
+                    type: integer
+                    description: How many instances run. Leave it out to start with 1 and scale the AscendInferenceRole.
+                  graphMode:
+                    enum:
+                    - Eager
+                    - FullDecodeOnly
+                    type: string
+                    description: 'Default: FullDecodeOnly on a decode role without ffn, and Eager elsewhere.'
+                  dbo:
+                    properties:
+                      enabled:
+                        default: false
+                        description: Split each step in two, so that attention and FFN devices work at
+                          once. Needs ffn.
+                        type: boolean
+                      decodeTokenThreshold:
+                        default: 32
+                        description: The fewest tokens at which a step of decodes alone is split.
+                        maximum: 1048576
+                        minimum: 2
+                        type: integer
+                      prefillTokenThreshold:
+                        default: 512
+                        description: The fewest tokens at which any other step is split.
+                        maximum: 1048576
+                        minimum: 2
+                        type: integer
+                    type: object
+                    description: Dual-batch overlap.
+                    default: {}
+                type: object
+                description: Instances that generate tokens.
+              ffn:
+                properties:
+                  parallelism:
+                    properties:
+                      data:
+                        default: 1
+                        description: Data-parallel ranks in one instance. For mixture-of-experts models;
+                          scale a dense model with replicas.
+                        maximum: 512
+                        minimum: 1
+                        type: integer
+                      tensor:
+                        default: 1
+                        description: Devices that share each layer.
+                        maximum: 512
+                        minimum: 1
+                        type: integer
+                      pipeline:
+                        default: 1
+                        description: Stages that share the layers.
+                        maximum: 512
+                        minimum: 1
+                        type: integer
+                      expert:
+                        default: false
+                        description: Spread whole experts over the data and tensor ranks.
+                        type: boolean
+                      prefillContext:
+                        default: 1
+                        description: Devices that share a long prompt. Multiplies the device count.
+                        maximum: 512
+                        minimum: 1
+                        type: integer
+                      decodeContext:
+                        default: 1
+                        description: Tensor ranks that share a request's KV cache. Takes no further devices.
+                        maximum: 512
+                        minimum: 1
+                        type: integer
+                    type: object
+                    description: How one instance is spread over devices. Pods, ranks and ports all follow
+                      from it.
+                    default: {}
+                  args:
+                    description: Further vLLM flags, one word to an item, in any spelling that vLLM takes.
+                    items:
+                      maxLength: 32768
+                      type: string
+                    maxItems: 256
+                    type: array
+                  env:
+                    description: Further environment variables.
+                    items:
+                      properties:
+                        name:
+                          description: The variable's name.
+                          maxLength: 253
+                          minLength: 1
+                          type: string
+                        value:
+                          maxLength: 32768
+                          type: string
+                          description: 'Its value, taken literally: $(NAME) is not expanded.'
+                        valueFrom:
+                          type: object
+                          description: A source for the value, as in a container's env.
+                          x-kubernetes-preserve-unknown-fields: true
+                      required:
+                      - name
+                      type: object
+                    maxItems: 256
+                    type: array
+                  podTemplate:
+                    description: Pod metadata and spec, merged over the rendered pod. Its container is
+                      named "engine".
+                    type: object
+                    x-kubernetes-preserve-unknown-fields: true
+                  connector:
+                    default: P2P
+                    description: 'How rows travel: P2P by HCCL send and receive, CAMP2P by AscendC kernels
+                      on A3.'
+                    enum:
+                    - P2P
+                    - CAMP2P
+                    type: string
+                  timeoutSeconds:
+                    default: 120
+                    description: How long a peer may be silent, or one layer take, before the instance
+                      fails.
+                    maximum: 86400
+                    minimum: 5
+                    type: integer
+                type: object
+                description: 'Runs the FFN layers on devices of their own: one such group for each decode
+                  instance.'
+              kvTransfer:
+                properties:
+                  mode:
+                    default: D2D
+                    description: D2D pulls KV from device to device. D2H pulls it through decode's host
+                      memory.
+                    enum:
+                    - D2D
+                    - D2H
+                    type: string
+                  connector:
+                    maxLength: 253
+                    minLength: 1
+                    type: string
+                    description: Another of vllm-ascend's pull connectors. Sizes and ports are still derived.
+                  extraConfig:
+                    description: Further keys for the connector's kv_connector_extra_config.
+                    type: object
+                    x-kubernetes-preserve-unknown-fields: true
+                type: object
+                description: How the KV cache moves from prefill to decode. Needs prefill.
+              router:
+                properties:
+                  replicas:
+                    default: 1
+                    description: How many router pods run.
+                    maximum: 256
+                    minimum: 1
+                    type: integer
+                  podTemplate:
+                    description: Pod metadata and spec, merged over the rendered pod. Its container is
+                      named "router".
+                    type: object
+                    x-kubernetes-preserve-unknown-fields: true
+                  service:
+                    properties:
+                      type:
+                        default: ClusterIP
+                        description: The Service's type.
+                        enum:
+                        - ClusterIP
+                        - NodePort
+                        - LoadBalancer
+                        type: string
+                      port:
+                        default: 8000
+                        description: The Service's port, which is named "http".
+                        maximum: 65535
+                        minimum: 1
+                        type: integer
+                      annotations:
+                        description: Annotations for the Service.
+                        maxProperties: 64
+                        type: object
+                        additionalProperties:
+                          type: string
+                    type: object
+                    description: The Service that clients use. It has the resource's name.
+                    default: {}
+                  apiKeySecret:
+                    properties:
+                      name:
+                        description: A Secret in the service's namespace.
+                        maxLength: 253
+                        minLength: 1
+                        type: string
+                      key:
+                        description: The key in that Secret.
+                        maxLength: 253
+                        minLength: 1
+                        type: string
+                    required:
+                    - name
+                    - key
+                    type: object
+                    description: A key that clients must send as their bearer token.
+                type: object
+                description: The OpenAI-compatible front of the service.
+                default: {}
+              rollout:
+                properties:
+                  maxSurge:
+                    default: 0
+                    description: Instances that a role may run above its replicas during a change. They
+                      need spare devices.
+                    maximum: 256
+                    minimum: 0
+                    type: integer
+                  maxUnavailable:
+                    default: 1
+                    description: Instances that a role may lack during a change or an eviction.
+                    maximum: 256
+                    minimum: 0
+                    type: integer
+                  paused:
+                    default: false
+                    description: Replace no instance for a change. Repair and scaling go on.
+                    type: boolean
+                type: object
+                description: How a change replaces instances.
+                default: {}
+              suspend:
+                default: false
+                description: Drain and stop every instance, freeing the devices.
+                type: boolean
+              runtime:
+                properties:
+                  image:
+                    maxLength: 1024
+                    minLength: 1
+                    type: string
+                    description: 'The engine image. Default: the chart''s for this accelerator, when the
+                      model is accepted.'
+                  modelRunner:
+                    enum:
+                    - V1
+                    - V2
+                    type: string
+                    description: 'Default: V2 on every role with an ffn or the AscendC sampler, else vllm-ascend''s
+                      own.'
+                  sampler:
+                    default: Native
+                    description: AscendC filters top-k and top-p with this project's kernel.
+                    enum:
+                    - Native
+                    - AscendC
+                    type: string
+                type: object
+                description: The engine's image and variants.
+                default: {}
+              timeouts:
+                properties:
+                  startupSeconds:
+                    default: 7200
+                    description: How long an instance may take to fetch and load its weights.
+                    maximum: 86400
+                    minimum: 10
+                    type: integer
+                  drainSeconds:
+                    default: 300
+                    description: How long a stopping instance may go on with the requests that it has.
+                    maximum: 86400
+                    minimum: 0
+                    type: integer
+                  stallSeconds:
+                    default: 600
+                    description: How long an engine may hold requests without making a token. 0 turns
+                      this check off.
+                    maximum: 86400
+                    minimum: 0
+                    type: integer
+                type: object
+                description: The engine pods' deadlines. Changing one replaces the instances.
+                default: {}
+              repair:
+                properties:
+                  maxRestarts:
+                    maximum: 10000
+                    minimum: 0
+                    type: integer
+                    description: After this many restarts in a row, keep a failed instance's pods for
+                      inspection.
+                  placementSeconds:
+                    default: 120
+                    description: How long an instance may hold devices while its other pods find no node.
+                    maximum: 86400
+                    minimum: 1
+                    type: integer
+                  unreadySeconds:
+                    default: 60
+                    description: How long a serving instance may be unready, as when its node is lost,
+                      before it restarts.
+                    maximum: 86400
+                    minimum: 1
+                    type: integer
+                type: object
+                description: When an instance is restarted.
+                default: {}
+              scaling:
+                properties:
+                  minPrefillPerDecode:
+                    exclusiveMinimum: true
+                    maximum: 256
+                    type: number
+                    description: The fewest prefill instances for each decode instance.
+                    minimum: 0
+                  maxPrefillPerDecode:
+                    exclusiveMinimum: true
+                    maximum: 256
+                    type: number
+                    description: The most prefill instances for each decode instance.
+                    minimum: 0
+                type: object
+                description: Bounds that hold whatever an autoscaler asks for.
+                default: {}
+              topologyKey:
+                maxLength: 253
+                minLength: 1
+                type: string
+                description: A node label. All engine pods run on nodes that have one value of it.
+              waive:
+                description: Ids of rules to report as warnings. Only rules that rest on an estimate or
+                  on the engine's version can be waived.
+                items:
+                  maxLength: 253
+                  minLength: 1
+                  type: string
+                maxItems: 64
+                type: array
+            required:
+            - accelerator
+            - model
+            - decode
+            type: object
+            description: What to serve, and how to spread it over Ascend NPUs.
+            x-kubernetes-validations:
+            - rule: '!self.decode.dbo.enabled || has(self.ffn)'
+              fieldPath: .decode.dbo
+              message: 'DBO overlaps attention with an FFN role: add spec.ffn, or turn DBO off'
+            - rule: '!has(self.kvTransfer) || has(self.prefill)'
+              fieldPath: .kvTransfer
+              message: 'KV moves from a prefill role: add spec.prefill, or remove spec.kvTransfer'
+            - rule: self.rollout.maxSurge > 0 || self.rollout.maxUnavailable > 0
+              fieldPath: .rollout
+              message: 'no instance could be replaced: raise maxSurge or maxUnavailable'
+          status:
+            properties:
+              observedGeneration:
+                description: The generation that the operator last looked at.
+                type: integer
+              conditions:
+                description: 'Accepted: the spec can work. Ready: requests are served. Progressing: a
+                  change is under way.'
+                items:
+                  properties:
+                    type:
+                      description: Accepted, Ready or Progressing.
+                      type: string
+                    status:
+                      description: Whether the condition holds.
+                      enum:
+                      - 'True'
+                      - 'False'
+                      - Unknown
+                      type: string
+                    reason:
+                      description: The cause, as one word.
+                      type: string
+                    message:
+                      description: The cause, for people.
+                      type: string
+                    observedGeneration:
+                      description: The generation that this describes.
+                      type: integer
+                    lastTransitionTime:
+                      description: When the status last changed.
+                      type: string
+                  required:
+                  - type
+                  - status
+                  - reason
+                  type: object
+                type: array
+                x-kubernetes-list-type: map
+                x-kubernetes-list-map-keys:
+                - type
+              revision:
+                type: string
+                description: The ControllerRevision of the last accepted spec. A refused edit leaves it
+                  in force.
+              controls:
+                description: The last accepted values of the fields that change no pod.
+                properties:
+                  prefillReplicas:
+                    type: integer
+                    description: spec.prefill.replicas
+                  decodeReplicas:
+                    type: integer
+                    description: spec.decode.replicas
+                  routerReplicas:
+                    description: spec.router.replicas
+                    type: integer
+                  suspend:
+                    description: spec.suspend
+                    type: boolean
+                  rollout:
+                    properties:
+                      maxSurge:
+                        description: Instances that a role may run above its replicas during a change.
+                          They need spare devices.
+                        maximum: 256
+                        minimum: 0
+                        type: integer
+                      maxUnavailable:
+                        description: Instances that a role may lack during a change or an eviction.
+                        maximum: 256
+                        minimum: 0
+                        type: integer
+                      paused:
+                        description: Replace no instance for a change. Repair and scaling go on.
+                        type: boolean
+                    type: object
+                    description: spec.rollout
+                  repair:
+                    properties:
+                      maxRestarts:
+                        maximum: 10000
+                        minimum: 0
+                        type: integer
+                        description: After this many restarts in a row, keep a failed instance's pods
+                          for inspection.
+                      placementSeconds:
+                        description: How long an instance may hold devices while its other pods find no
+                          node.
+                        maximum: 86400
+                        minimum: 1
+                        type: integer
+                      unreadySeconds:
+                        description: How long a serving instance may be unready, as when its node is lost,
+                          before it restarts.
+                        maximum: 86400
+                        minimum: 1
+                        type: integer
+                    type: object
+                    description: spec.repair
+                  scaling:
+                    properties:
+                      minPrefillPerDecode:
+                        exclusiveMinimum: true
+                        maximum: 256
+                        type: number
+                        description: The fewest prefill instances for each decode instance.
+                        minimum: 0
+                      maxPrefillPerDecode:
+                        exclusiveMinimum: true
+                        maximum: 256
+                        type: number
+                        description: The most prefill instances for each decode instance.
+                        minimum: 0
+                    type: object
+                    description: spec.scaling
+                type: object
+              url:
+                type: string
+                description: Where clients in the cluster reach the service.
+              prefill:
+                type: string
+                description: Ready and wanted prefill instances.
+              decode:
+                type: string
+                description: Ready and wanted decode instances.
+              instances:
+                description: Every instance, with the cause of its last failure.
+                items:
+                  properties:
+                    role:
+                      description: FFN pods belong to their decode instance.
+                      enum:
+                      - prefill
+                      - decode
+                      type: string
+                    index:
+                      description: The instance's number within its role.
+                      type: integer
+                    epoch:
+                      description: Part of its pods' names. Every start takes a new one.
+                      type: integer
+                    revision:
+                      description: The ControllerRevision that its pods come from.
+                      type: string
+                    phase:
+                      description: 'Waiting: backing off. Unready: it was ready before. Restarting and
+                        Draining: its pods are stopping, to return or for good. Failed: kept for inspection.'
+                      enum:
+                      - Waiting
+                      - Starting
+                      - Ready
+                      - Unready
+                      - Restarting
+                      - Draining
+                      - Failed
+                      type: string
+                    since:
+                      description: When the phase began, in Unix seconds.
+                      type: integer
+                    complete:
+                      description: All pods of this epoch have existed, so a missing one was lost.
+                      type: boolean
+                    message:
+                      type: string
+                      description: What keeps it from being ready.
+                    restarts:
+                      description: How often it was restarted.
+                      type: integer
+                    failures:
+                      description: Failures in a row, which set the back-off.
+                      type: integer
+                    delaySeconds:
+                      description: The back-off before its next start.
+                      type: integer
+                    lastFailure:
+                      type: string
+                      description: The cause of the last restart.
+                  required:
+                  - role
+                  - index
+                  - epoch
+                  - revision
+                  type: object
+                type: array
+              lastEpoch:
+                description: The highest epoch given out.
+                type: integer
+            type: object
+            description: What the operator found and did.
+        x-kubernetes-validations:
+        - rule: self.metadata.name.matches('^[a-z]([-a-z0-9]{0,61}[a-z0-9])?$')
+          message: 'metadata.name also names a Service: use at most 63 lower-case letters, digits and
+            hyphens, starting with a letter'

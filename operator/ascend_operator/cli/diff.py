@@ -1,0 +1,82 @@
+"""`aisctl diff`: what applying a manifest would restart, and which fields cause it."""
+
+import argparse
+from collections.abc import Iterator
+
+from ascend_operator.admission import edits
+from ascend_operator.api.base import API_VERSION, SERVICE_KIND, Object
+from ascend_operator.api.spec import Spec
+from ascend_operator.api.status import Status
+from ascend_operator.cli import manifests
+from ascend_operator.cli.errors import CommandError
+from ascend_operator.plan import meaning
+from ascend_operator.render.revision import Revision
+from ascend_runtime.kube import ApiError, Kube, path_of
+
+
+def _fields(old: Object, new: Object) -> str:
+    return ", ".join(meaning.differences(old, new))
+
+
+def changes(name: str, spec: Spec, status: Status, revision: Revision) -> Iterator[str]:
+    roles = meaning.scalable_roles(spec)
+    pairing = revision.templates["decode"].load().get("pairedOn")
+    for role in dict.fromkeys([*revision.templates, *roles]):
+        count = sum(record.role == role for record in status.instances)
+        if role not in roles:
+            yield f"{role}: removed, draining {count} instances"
+        elif role not in revision.templates:
+            yield f"{role}: added"
+        elif fields := _fields(revision.templates[role].load()["meaning"], meaning.of_role(name, spec, role)):
+            yield f"{role}: {count} instances replaced, for {fields}"
+        elif pairing != meaning.pairing(name, spec):
+            yield f"{role}: {count} instances replaced, as the other role's KV cache changes"
+    if fields := _fields(revision.front()["meaning"], meaning.of_router(spec)):
+        yield f"router: updated, for {fields}"
+    if status.controls:
+        before, after = (_as_written(c.dump()) for c in (status.controls, meaning.controls(spec)))
+        if fields := _fields(before, after):
+            yield f"in place, restarting nothing: {fields}"
+        if spec.suspend and not status.controls.suspend:
+            yield f"suspended: all {len(status.instances)} instances drain"
+
+
+def _as_written(controls: Object) -> Object:
+    for role in ("prefill", "decode", "router"):
+        controls[role] = {"replicas": controls.pop(f"{role}Replicas", None)}
+    return controls
+
+
+async def _describe(kube: Kube, namespace: str, document: Object) -> list[str]:
+    name = document["metadata"]["name"]
+    services = path_of(API_VERSION, SERVICE_KIND, namespace)
+    live = await kube.find(f"{services}/{name}")
+    # The cluster judges it, so that its own pools and rules apply.
+    proposed = {"apiVersion": API_VERSION, "kind": SERVICE_KIND, "spec": document.get("spec")}
+    proposed["metadata"] = live["metadata"] if live else {"name": name}
+    method, path = ("PUT", f"{services}/{name}") if live else ("POST", services)
+    try:
+        checked = await kube.call(method, path, proposed, dryRun="All", fieldValidation="Strict")
+    except ApiError as error:
+        raise CommandError(f"{name} would be refused, and nothing would restart: {error}") from error
+    spec, status = edits.parsed(checked["spec"]), Status.model_validate((live or {}).get("status", {}))
+    stored = status.revision and await kube.find(path_of("apps/v1", "ControllerRevision", namespace, status.revision))
+    if not stored or spec is None:
+        return ["nothing runs yet, so nothing restarts"]
+    revision = Revision.from_data(stored["metadata"]["name"], stored["data"])
+    return list(changes(name, spec, status, revision)) or ["no change"]
+
+
+async def run(kube: Kube, namespace: str, arguments: argparse.Namespace) -> int:
+    try:
+        documents = manifests.load(arguments.file)
+    except manifests.UnreadableError as error:
+        raise CommandError(str(error)) from error
+    for document in documents:
+        metadata = document.get("metadata") or {}
+        if not isinstance(metadata.get("name"), str):
+            raise CommandError(f"{arguments.file}: a service lacks metadata.name.")
+        where = arguments.namespace or metadata.get("namespace") or namespace
+        lines = await _describe(kube, where, document)
+        print(f"{where}/{metadata['name']}", *lines, sep="\n  ")
+    return 0

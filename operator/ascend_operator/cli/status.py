@@ -1,0 +1,73 @@
+"""`aisctl status`: a service's instances, pods and the cause of any failure, as a tree."""
+
+import argparse
+from collections.abc import Iterator
+
+from ascend_operator.api.base import API_VERSION, SERVICE_KIND, Object
+from ascend_operator.api.status import Instance, Status
+from ascend_operator.cli.errors import CommandError
+from ascend_operator.plan import observed
+from ascend_runtime import contract
+from ascend_runtime.kube import Kube, path_of
+
+Node = tuple[str, list["Node"]]
+
+
+async def fetch(kube: Kube, namespace: str, name: str) -> tuple[Object, list[observed.Pod]]:
+    services = await kube.items(path_of(API_VERSION, SERVICE_KIND, namespace))
+    names = [service["metadata"]["name"] for service in services]
+    if name not in names:
+        known = f"It has: {', '.join(names)}." if names else "Choose another with -n."
+        raise CommandError(f"Namespace {namespace} has no service {name!r}. {known}")
+    pods = await kube.items(path_of("v1", "Pod", namespace), labelSelector=f"{contract.SERVICE_LABEL}={name}")
+    return services[names.index(name)], [observed.pod(pod) for pod in pods]
+
+
+def _pod(pod: observed.Pod) -> Node:
+    state = "ready" if pod.ready else pod.trouble or "starting"
+    if pod.ending:
+        state = "finished" if pod.succeeded and not pod.instance else f"ended: {pod.ending}"
+    elif pod.deadline is not None:
+        state = "stopping"
+    devices = f" ({', '.join(pod.devices)})" if pod.devices else ""
+    return f"{pod.name}{f' on {pod.node}' if pod.node else ''}{devices}: {state}", []
+
+
+def _instance(record: Instance, pods: list[observed.Pod], status: Status) -> Node:
+    title = f"{record.name}: {record.phase}"
+    if record.restarts:
+        title += f", restarts: {record.restarts}"
+    if record.revision != status.revision:
+        title += f", from revision {record.revision}"
+    notes = [record.message, record.last_failure and f"last restart: {record.last_failure}"]
+    own = [_pod(pod) for pod in pods if pod.instance == record.name]
+    return title, [*((note, []) for note in notes if note), *own]
+
+
+def _lines(nodes: list[Node], indent: str = "") -> Iterator[str]:
+    for index, (text, children) in enumerate(nodes):
+        last = index == len(nodes) - 1
+        # Causes quote engine output, which must not steer the terminal.
+        yield f"{indent}{'└─' if last else '├─'} {''.join(c for c in text if c.isprintable())}"
+        yield from _lines(children, indent + ("   " if last else "│  "))
+
+
+def tree(service: Object, pods: list[observed.Pod]) -> str:
+    status, metadata = Status.model_validate(service.get("status", {})), service["metadata"]
+    nodes: list[Node] = [
+        (f"{c.type}: {c.status} ({c.reason})", [(line, []) for line in c.message.splitlines()])
+        for c in status.conditions
+    ]
+    if status.observed_generation != metadata["generation"]:
+        nodes.insert(0, ("The operator has not seen the latest spec yet", []))
+    nodes += [_instance(record, pods, status) for record in status.instances]
+    for title, role in (("router", "router"), ("model inspection", "")):
+        if found := [_pod(pod) for pod in pods if pod.role == role]:
+            nodes.append((title, found))
+    heading = f"{metadata['namespace']}/{metadata['name']}  {status.url or ''}".rstrip()
+    return "\n".join([heading, *_lines(nodes)])
+
+
+async def run(kube: Kube, namespace: str, arguments: argparse.Namespace) -> int:
+    print(tree(*await fetch(kube, namespace, arguments.name)))
+    return 0

@@ -1,0 +1,109 @@
+"""`python -m ascend_operator.controller`: the operator, as the chart's Deployment runs it."""
+
+import argparse
+import asyncio
+import gc
+import logging
+import signal
+import socket
+import sys
+import uuid
+from pathlib import Path
+
+import uvloop
+from pydantic import ValidationError
+
+from ascend_operator.api.site import Site
+from ascend_operator.controller import handlers, monitoring, webhook
+from ascend_operator.controller.cache import API_OF, Cache
+from ascend_operator.controller.leadership import Leadership
+from ascend_operator.controller.queue import Queue
+from ascend_operator.controller.reconciler import Reconciler
+from ascend_operator.controller.writer import Writer
+from ascend_runtime.kube import Kube
+
+_WORKERS = 16
+
+
+def _arguments() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(prog="ascend_operator.controller")
+    parser.add_argument("--site", type=Path, required=True, help="images and pools, as JSON")
+    parser.add_argument("--namespace", action="append", default=[], help="default: all")
+    parser.add_argument("--lease", default="ascend-operator")
+    parser.add_argument("--certificates", type=Path, help="serve the webhook with these")
+    parser.add_argument("--webhook-port", type=int, default=9443)
+    parser.add_argument("--metrics-port", type=int, default=8080)
+    parser.add_argument("--device-reports", metavar="NAMESPACE", help="of the device plugin")
+    parser.add_argument("--read-nodes", action="store_true", help="to explain unschedulable pods")
+    return parser.parse_args()
+
+
+async def _lead(
+    arguments: argparse.Namespace, site: Site, kube: Kube, parts: monitoring.Collector, stop: asyncio.Event
+) -> None:
+    cache, queue = parts.cache, parts.queue
+    await parts.leadership.acquire()
+    gangs = any(pool.scheduler == "volcano" for pool in site.pools.values())
+    async with asyncio.TaskGroup() as tasks:
+        tasks.create_task(parts.leadership.keep())
+        if arguments.device_reports:
+            tasks.create_task(cache.watch_devices(kube, arguments.device_reports))
+        listed = []
+        for kind in API_OF.keys() - ([] if gangs else ["PodGroup"]):
+            for namespace in arguments.namespace or [None]:
+                listed.append(asyncio.Event())
+                tasks.create_task(cache.watch_children(kube, kind, namespace, listed[-1]))
+        # A pod that is merely not listed yet would look lost.
+        for event in listed:
+            await event.wait()
+        reconciler = Reconciler(kube, cache, parts.writer, site, reads_nodes=arguments.read_nodes)
+        for _ in range(_WORKERS):
+            tasks.create_task(queue.work(reconciler.reconcile))
+        await handlers.run(cache, queue, arguments.namespace, stop)
+        raise _StoppedError
+
+
+class _StoppedError(Exception):
+    """Leaves a task group, cancelling its endless tasks."""
+
+
+async def _run(arguments: argparse.Namespace, site: Site) -> None:
+    stop = asyncio.Event()
+    for number in (signal.SIGTERM, signal.SIGINT):
+        asyncio.get_running_loop().add_signal_handler(number, stop.set)
+    async with await Kube.connect() as kube:
+        queue = Queue()
+        cache = Cache(queue.add)
+        leadership = Leadership(kube, arguments.lease, f"{socket.gethostname()}_{uuid.uuid4().hex[:8]}")
+        parts = monitoring.Collector(cache, queue, Writer(kube, cache, leadership.stop_unless_held), leadership)
+        servers = [await monitoring.serve(parts, arguments.metrics_port)]
+        if arguments.certificates:
+            servers.append(await webhook.serve(site, arguments.webhook_port, arguments.certificates))
+        try:
+            async with asyncio.TaskGroup() as tasks:
+                tasks.create_task(_lead(arguments, site, kube, parts, stop))
+                await stop.wait()
+                raise _StoppedError
+        except* _StoppedError:
+            pass
+        await leadership.release()
+        for server in servers:
+            await server.cleanup()
+
+
+def main() -> None:
+    logging.basicConfig(level=logging.INFO, format="%(asctime)s %(levelname)s %(message)s")
+    logging.getLogger("kopf").setLevel(logging.WARNING)
+    arguments = _arguments()
+    try:
+        site = Site.model_validate_json(arguments.site.read_bytes())
+    except ValidationError as error:
+        sys.exit(f"The chart's values cannot be used: {error}")
+    # Parsed JSON holds no cycles, so frequent collections would only rescan the cache.
+    gc.freeze()
+    gc.set_threshold(20000)
+    uvloop.run(_run(arguments, site))
+
+
+if __name__ == "__main__":
+    main()

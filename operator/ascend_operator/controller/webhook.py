@@ -1,0 +1,50 @@
+"""Shows at `kubectl apply` the findings that need no model. Every replica serves it."""
+
+import ssl
+from pathlib import Path
+
+from aiohttp import web
+
+from ascend_operator.admission import edits
+from ascend_operator.admission.review import review
+from ascend_operator.api.base import Object
+from ascend_operator.api.site import Site
+
+_LARGEST_REVIEW = 7 << 20
+
+
+def respond(request: Object, site: Site) -> Object:
+    service, old = request["object"], request.get("oldObject")
+    name, spec = service["metadata"].get("name", ""), service.get("spec")
+    response: Object = {"uid": request["uid"], "allowed": True}
+    if old and old.get("spec") == spec:
+        return response
+    found = review(name, spec, site, None)
+    errors = found.errors
+    was_accepted = old is not None and any(
+        (c["type"], c["status"], c.get("observedGeneration")) == ("Accepted", "True", old["metadata"]["generation"])
+        for c in old.get("status", {}).get("conditions", ())
+    )
+    if old and was_accepted and edits.has_same_pods(name, old["spec"], spec):
+        errors = edits.still_binding(errors)
+    response["warnings"] = [str(warning) for warning in found.warnings]
+    if errors:
+        message = "".join(f"\n{error}" for error in errors)
+        response |= {"allowed": False, "status": {"code": 400, "message": message}}
+    return response
+
+
+async def serve(site: Site, port: int, certificates: Path) -> web.AppRunner:
+    async def validate(request: web.Request) -> web.Response:
+        asked = await request.json()
+        answer = {key: asked[key] for key in ("apiVersion", "kind")}
+        return web.json_response(answer | {"response": respond(asked["request"], site)})
+
+    application = web.Application(client_max_size=_LARGEST_REVIEW)
+    application.router.add_post("/validate", validate)
+    tls = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
+    tls.load_cert_chain(certificates / "tls.crt", certificates / "tls.key")
+    runner = web.AppRunner(application, access_log=None, shutdown_timeout=2)
+    await runner.setup()
+    await web.TCPSite(runner, port=port, ssl_context=tls).start()
+    return runner

@@ -1,0 +1,184 @@
+"""A sandbox with the operator installed, and the calls that tests make on it."""
+
+import contextlib
+import json
+import os
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import psutil
+
+from ascend_operator.api.base import API_VERSION, SERVICE_KIND
+from ascend_runtime import contract
+from ascend_sandbox.sandbox import NAMESPACE, Sandbox
+
+AISCTL = str(Path(sys.executable).with_name("aisctl"))
+
+
+def until(look, seconds=120, explain=None):
+    """Poll until `look` gives something true. The limit only keeps a hang from stalling the suite."""
+    give_up = time.monotonic() + seconds
+    while not (found := look()):
+        assert time.monotonic() < give_up, explain() if explain else "It never happened"
+        time.sleep(0.25)
+    return found
+
+
+def manifest(name, spec):
+    return {"apiVersion": API_VERSION, "kind": SERVICE_KIND, "metadata": {"name": name}, "spec": spec}
+
+
+def condition(service, kind):
+    status = service.get("status", {})
+    seen = status.get("observedGeneration") == service["metadata"]["generation"]
+    return next((c for c in status.get("conditions", ()) if c["type"] == kind and seen), {})
+
+
+def label(pod, name):
+    return pod["metadata"]["labels"].get(f"{contract.GROUP}/{name}")
+
+
+def uids(pods):
+    return {pod["metadata"]["uid"] for pod in pods}
+
+
+class Cluster:
+    def __init__(self, sandbox):
+        self.sandbox = sandbox
+        self.values = {}
+
+    @classmethod
+    @contextlib.contextmanager
+    def running(cls, name, settings):
+        sandbox = Sandbox(f"test-{name}")
+        try:
+            sandbox.start(settings, print, attached=True)
+            yield cls(sandbox)
+        finally:
+            sandbox.stop()
+
+    def install(self, **values):
+        self.values |= values
+        file = self.sandbox.files.folder / "values.json"
+        file.write_text(json.dumps(self.values))
+        self.sandbox.install_operator([f"--values={file}"])
+        # Until then, a replica with the old values could still be the one that acts.
+        until(lambda: len(self.operators()) == self.values.get("replicas", 2))
+
+    def kubectl(self, *arguments, stdin=""):
+        return self.sandbox.output("kubectl", *arguments, stdin=stdin)
+
+    def aisctl(self, *arguments, stdin=""):
+        return self.sandbox.run(AISCTL, *arguments, stdin=stdin)
+
+    def try_apply(self, *objects):
+        listed = {"apiVersion": "v1", "kind": "List", "items": objects}
+        return self.sandbox.run("kubectl", "apply", "-f", "-", stdin=json.dumps(listed))
+
+    def apply(self, *objects):
+        result = self.try_apply(*objects)
+        assert result.returncode == 0, result.stderr
+
+    def edit(self, name, **spec):
+        self.kubectl("patch", "ais", name, "--type=merge", "-p", json.dumps({"spec": spec}))
+
+    def get(self, *what):
+        found = json.loads(self.kubectl("get", *what, "-o", "json"))
+        return found.get("items", found)
+
+    def pods(self, service, selector=contract.INSTANCE_LABEL):
+        return self.get("pods", "-l", f"{contract.SERVICE_LABEL}={service},{selector}")
+
+    def role(self, service, role):
+        return self.pods(service, f"{contract.ROLE_LABEL}={role}")
+
+    def instances(self, name):
+        records = self.get("ais", name).get("status", {}).get("instances", ())
+        return {f"{record['role']}-{record['index']}": record for record in records}
+
+    def operators(self):
+        return self.get("pods", "-n", NAMESPACE)
+
+    def describe(self, name):
+        logs = self.sandbox.run("kubectl", "logs", "-n", NAMESPACE, "-l", "app.kubernetes.io/name", "--tail=25")
+        return f"{self.aisctl('status', name).stdout}\n{logs.stdout}"
+
+    def wait(self, name, kind, reason, seconds=120):
+        def look():
+            found = condition(self.get("ais", name), kind)
+            return found if found.get("reason", "").startswith(reason) else None
+
+        return until(look, seconds, lambda: self.describe(name))
+
+    def settle(self, name, seconds=120, *, may_fail=True):
+        """Wait until every instance runs the latest spec and serves."""
+
+        def look():
+            service = self.get("ais", name)
+            accepted = condition(service, "Accepted")
+            assert accepted.get("status") != "False", accepted["message"]
+            failed = [i for i in service.get("status", {}).get("instances", ()) if i["failures"]]
+            assert may_fail or not failed, self.describe(name)
+            reasons = [condition(service, kind).get("reason") for kind in ("Ready", "Progressing")]
+            return service if reasons == ["Serving", "Complete"] and accepted["status"] == "True" else None
+
+        return until(look, seconds, lambda: self.describe(name))
+
+    def delete(self, *names):
+        self.kubectl("delete", "ais", "--wait=false", *names)
+
+    def evict(self, pod):
+        name = pod["metadata"]["name"]
+        eviction = {"apiVersion": "policy/v1", "kind": "Eviction", "metadata": {"name": name}}
+        path = f"/api/v1/namespaces/default/pods/{name}/eviction"
+        return self.sandbox.run("kubectl", "create", "--raw", path, "-f", "-", stdin=json.dumps(eviction))
+
+    def scale_operator(self, replicas):
+        self.kubectl("scale", "-n", NAMESPACE, "deployment/ascend-operator", f"--replicas={replicas}")
+        until(lambda: len(self.operators()) == replicas)
+
+    def metrics(self, pod, port, namespace="default"):
+        path = f"/api/v1/namespaces/{namespace}/pods/{pod['metadata']['name']}:{port}/proxy/metrics"
+        lines = self.kubectl("get", f"--raw={path}").splitlines()
+        return {name: float(value) for name, _, value in (x.rpartition(" ") for x in lines if x[0] != "#")}
+
+    @contextlib.contextmanager
+    def url(self, name):
+        with self.sandbox.forward(*self.sandbox.service_address(name)) as port:
+            yield f"http://127.0.0.1:{port}"
+
+    def processes(self, word, pod=None):
+        """This sandbox's processes whose command has the word, in one pod if given."""
+        found = []
+        for process in psutil.Process(int(self.sandbox.files.lock.read_text())).children(recursive=True):
+            with contextlib.suppress(psutil.Error):
+                in_pod = pod is None or any(
+                    pod["metadata"]["uid"] in " ".join(parent.cmdline()) for parent in process.parents()
+                )
+                if word in " ".join(process.cmdline()) and in_pod:
+                    found.append(process)
+        return found
+
+    def kill(self, word, pod=None, number=signal.SIGKILL):
+        victims = self.processes(word, pod)
+        assert victims, word
+        for victim in victims:
+            os.kill(victim.pid, number)
+
+    def provide_models(self, folder, namespace="default"):
+        """Make the folder the claim `models`."""
+        shape = {"accessModes": ["ReadOnlyMany"], "storageClassName": ""}
+        size = {"storage": "1Ti"}
+        volume = {"capacity": size, "hostPath": {"path": str(folder)}, **shape}
+        claim = {"resources": {"requests": size}, "volumeName": f"models-{namespace}", **shape}
+        self.apply(
+            {"apiVersion": "v1", "kind": "PersistentVolume", "metadata": {"name": f"models-{namespace}"}, "spec": volume},
+            {"apiVersion": "v1", "kind": "PersistentVolumeClaim", "metadata": {"name": "models", "namespace": namespace}, "spec": claim},
+        )
+
+
+def run(*command, **options):
+    return subprocess.run(command, capture_output=True, text=True, check=False, **options)
