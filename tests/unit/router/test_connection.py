@@ -87,3 +87,13 @@ async def test_an_unfinished_or_closing_connection_is_not_reused(response):
     connection.close()
     assert transport.abort.called
     assert not idle
+
+
+async def test_reading_pauses_while_nobody_takes_the_body():
+    connection, _, transport = connected()
+    await answer(connection, b"HTTP/1.1 200 OK\r\nContent-Length: 999999\r\n\r\n", b"x" * 1000)
+    assert not transport.pause_reading.called
+    connection.data_received(b"x" * 100_000)
+    assert (transport.pause_reading.called, transport.resume_reading.called) == (True, False)
+    assert len(await connection.read_some()) == 101_000
+    assert transport.resume_reading.called

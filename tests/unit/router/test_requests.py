@@ -10,7 +10,9 @@ from tests.support.router_rig import (
     COMPLETIONS,
     Gate,
     choices_in,
+    event,
     events_in,
+    streaming,
     text_in,
     text_of,
 )
@@ -159,3 +161,12 @@ async def test_the_key_is_required_and_only_listed_headers_are_forwarded(rig, ca
     for seen in (*prefill.headers, *decode.headers):
         assert [name for name in headers if name in seen] == ["X-Request-Id"]
     assert "sesam" not in caplog.text
+
+
+async def test_the_connection_outlives_a_stream_whose_last_chunk_comes_late(rig):
+    _, decode = await rig.start_pair()
+    gate, last = Gate(), event({"choices": [{"text": "a", "finish_reason": "length"}]})
+    decode.scripts = [streaming(last, b"data: [DONE]\n\n", gate=gate)]
+    assert text_in(await rig.stream()) == "a"
+    assert await rig.instance("decode-0") == (True, 0)
+    assert not gate.abandoned.is_set()
