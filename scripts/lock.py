@@ -26,6 +26,16 @@ ENGINE = [
     "libnuma",
     "libcurl",
 ]
+# What the runtime image's base has, to compile the torch binding against.
+BINDING = [
+    "python=3.12",
+    "pip",
+    "pytorch ==2.10.0 cpu_generic*",
+    "numpy=2.3",
+    "pyyaml",
+    "cmake",
+    "make",
+]
 ENGINE_TARGET = ["--python-version=3.12", "--python-platform=x86_64-manylinux_2_28"]
 
 
@@ -44,6 +54,7 @@ def resolve(*arguments: str, requirements: str = "") -> str:
 def main() -> None:
     conda.solve(TOOLS, LOCKS / "tools.conda.jsonl")
     conda.solve(ENGINE, LOCKS / "engine.conda.jsonl")
+    conda.solve(BINDING, LOCKS / "binding.conda.jsonl")
     engine = resolve(
         "requirements/engine.in", "--excludes=requirements/from-conda.txt", *ENGINE_TARGET
     )

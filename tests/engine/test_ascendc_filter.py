@@ -181,3 +181,8 @@ def test_bad_arguments_are_named(change, message):
     good = {"logits": torch.zeros(2, 8), "k": torch.ones(2).int(), "p": torch.ones(2)}
     with pytest.raises(ValueError, match=message):
         sampler.Filter()(**good | change)
+
+
+def test_no_rows_are_no_work():
+    nothing = torch.empty(0, 8)
+    assert sampler.Filter()(nothing, torch.empty(0).int(), None) is nothing

@@ -1,4 +1,4 @@
-"""Our AscendC operators: sources, loader, torch references and self-check. No torch in this file."""
+"""Our AscendC operators: sources, loader, references and self-check. No torch in this file."""
 
 from pathlib import Path
 from typing import Final

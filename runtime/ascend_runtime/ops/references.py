@@ -37,7 +37,7 @@ def wrong_top_k_top_p_rows(
     p: torch.Tensor,
     tolerance: float = 2e-6,
 ) -> list[int]:
-    """The rows that are not the reference's for any p within `tolerance`, the float32 sums' error."""
+    """The rows that match the reference for no p within `tolerance`, the error of float32 sums."""
     filtered, logits, p = filtered.cpu(), logits.cpu(), p.cpu().double()
     least = top_k_top_p(logits, k, torch.where(p < 1, p - tolerance, p))
     most = top_k_top_p(logits, k, torch.where(p < 1, p + tolerance, p))

@@ -16,13 +16,16 @@ MODEL_FLAGS = (f"-I{MODEL}", "-fno-strict-aliasing", "-ffp-contract=off")
 _LAUNCH = re.compile(r"(\w+)<<<(.*?)>>>")
 
 
+def sources() -> list[Path]:
+    """Every file that decides what is built."""
+    code = [path for root in (ops.SOURCES, MODEL) for path in sorted(root.rglob("*.*"))]
+    return [Path(__file__), *code]
+
+
 def folder() -> Path:
     """Absent until `ensure` has built it."""
-    sources = sorted(
-        path for root in (ops.SOURCES, MODEL) for path in root.rglob("*") if path.is_file()
-    )
     engine = software.engine().prefix.name.rpartition("-")[2]
-    return cache.entry(f"kernels-{engine}", Path(__file__), *sources)
+    return cache.entry(f"kernels-{engine}", *sources())
 
 
 def copy_sources(target: Path) -> Path:
@@ -35,16 +38,16 @@ def copy_sources(target: Path) -> Path:
 
 def _build(engine: software.Engine, target: Path) -> None:
     with tempfile.TemporaryDirectory() as name:
-        sources = Path(name) / "csrc"
+        copied = Path(name) / "csrc"
         kernels = Path(name) / "kernels.o"
-        compiler.build_object(copy_sources(sources), kernels, "-O3", *MODEL_FLAGS)
+        compiler.build_object(copy_sources(copied), kernels, "-O3", *MODEL_FLAGS)
         # As one file and unoptimised, because torch's headers take most of the time.
-        binding = sources / "on_model.cpp"
+        binding = copied / "on_model.cpp"
         binding.write_text('#include "binding.cpp"\n#include "device_model.cpp"\n')
         compiler.build_library(
             [binding, kernels],
             target / ops.LIBRARY,
-            *("-std=c++20", *MODEL_FLAGS, f"-I{sources}", f"-isystem{engine.prefix / 'include'}"),
+            *("-std=c++20", *MODEL_FLAGS, f"-I{copied}", f"-isystem{engine.prefix / 'include'}"),
             *(f"-L{engine.prefix / 'lib'}", "-lc10", "-ltorch_cpu"),
         )
 

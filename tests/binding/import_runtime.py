@@ -1,0 +1,31 @@
+"""Run on the real torch-npu: imports every module of the runtime, and prints what failed."""
+
+import importlib
+import json
+import pkgutil
+import sys
+import traceback
+from types import SimpleNamespace
+
+import torch_npu
+
+import ascend_runtime
+
+# The base image has these from CANN, and from building vllm-ascend for a chip.
+sys.modules["acl"] = sys.modules["acl.rt"] = SimpleNamespace(memcpy=None)
+sys.modules["vllm_ascend._build_info"] = SimpleNamespace(__device_type__="A3")
+# These run from the operator's image.
+ELSEWHERE = ("ascend_runtime.router", "ascend_runtime.kube")
+
+names = [
+    module.name
+    for module in pkgutil.walk_packages(ascend_runtime.__path__, "ascend_runtime.")
+    if not module.name.endswith("__main__") and not module.name.startswith(ELSEWHERE)
+]
+failures = {}
+for name in names:
+    try:
+        importlib.import_module(name)
+    except Exception:
+        failures[name] = traceback.format_exc(limit=-3)
+print(json.dumps({"torch_npu": torch_npu.__file__, "modules": names, "failures": failures}))
