@@ -1,24 +1,85 @@
-"""Reads the services in a file."""
+"""Finds the services in a file, and the site in a Helm values file."""
 
-import sys
-from pathlib import Path
+from collections.abc import Iterator
 
-import yaml
+from pydantic import ValidationError
 
 from ascend_operator.api.base import SERVICE_KIND, Object
+from ascend_operator.api.site import Site
+from ascend_operator.cli import documents
+from ascend_operator.cli.documents import Document, UnreadableError
+from ascend_runtime.contract import GROUP
+
+__all__ = ["UnreadableError", "load", "services", "site"]
+
+_SITE_VALUES = (
+    "enginePeers",
+    "huggingFaceEndpoint",
+    "imagePullSecrets",
+    "modelScopeEndpoint",
+    "networkPolicy",
+    "pools",
+)
 
 
-class UnreadableError(Exception):
-    """Names the file, the cause and, where there is one, the line."""
+def _objects(document: Document) -> Iterator[Document]:
+    """`kubectl get` wraps several objects in a List."""
+    content, field = document.content, ""
+    if isinstance(content, dict) and str(content.get("kind")).endswith("List"):
+        content, field = content.get("items"), "items"
+    if isinstance(content, list):
+        for index, item in enumerate(content):
+            yield from _objects(document.part(f"{field}[{index}]", item))
+    elif isinstance(content, dict):
+        yield document
+
+
+def services(path: str) -> list[Document]:
+    objects = [found for document in documents.read(path) for found in _objects(document)]
+    for found in objects:
+        kind, version = found.content.get("kind"), str(found.content.get("apiVersion"))
+        # Skipping a misspelt service would pass it unchecked.
+        if version.startswith(GROUP) and kind not in (SERVICE_KIND, "AscendInferenceRole"):
+            cause = f"{GROUP} has no kind {str(kind)[:80]!r}." if kind else "It has no kind."
+            fix = f"Write kind: {SERVICE_KIND}."
+            raise UnreadableError(found.source, cause, fix, found.line_of("kind"))
+    if ours := [found for found in objects if found.content.get("kind") == SERVICE_KIND]:
+        return ours
+    source = "standard input" if path == "-" else path
+    raise UnreadableError(source, f"It holds no {SERVICE_KIND}.", "Name a service's manifest.")
 
 
 def load(path: str) -> list[Object]:
-    try:
-        content = sys.stdin.buffer.read() if path == "-" else Path(path).read_bytes()
-        documents = list(yaml.safe_load_all(content))
-    except (OSError, yaml.YAMLError) as failure:
-        raise UnreadableError(f"{path}: {failure}") from None
-    found = [d for d in documents if isinstance(d, dict) and d.get("kind") == SERVICE_KIND]
+    return [found.content for found in services(path)]
+
+
+def _site(values: Object) -> Site:
+    """As the chart's ais.site template builds it."""
+    defaults, registry = Site(), str(values.get("imageRegistry") or "").rstrip("/")
+
+    def placed(image: object) -> object:
+        return f"{registry}/{image}" if registry else image
+
+    images = values.get("runtimeImages") or {}
+    if isinstance(images, dict):
+        images = {chip: placed(image) for chip, image in (defaults.runtime_images | images).items()}
+    given = {key: values[key] for key in _SITE_VALUES if values.get(key) is not None}
+    operator = placed(values.get("operatorImage") or defaults.operator_image)
+    return Site.model_validate({**given, "runtimeImages": images, "operatorImage": operator})
+
+
+def site(path: str) -> Site:
+    found = [document for document in documents.read(path) if document.content is not None]
     if not found:
-        raise UnreadableError(f"{path}: it holds no {SERVICE_KIND}.")
-    return found
+        return Site()
+    if len(found) > 1 or not isinstance(found[0].content, dict) or "kind" in found[0].content:
+        raise UnreadableError(found[0].source, "It is not a values file.", "Name the chart's.")
+    try:
+        return _site(found[0].content)
+    except ValidationError as invalid:
+        error = invalid.errors()[0]
+        field = ".".join(map(str, error["loc"]))
+        cause, line = f"{field}: {error['msg']}.", found[0].line_of(field)
+        raise UnreadableError(
+            found[0].source, cause, "See the chart's values.yaml.", line
+        ) from None

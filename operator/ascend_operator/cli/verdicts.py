@@ -1,35 +1,165 @@
 """What validate, render and explain do."""
 
 import argparse
+import dataclasses
+import json
+import re
 import sys
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import TextIO
 
 import yaml
 
+from ascend_operator.admission import pod_shape
+from ascend_operator.admission.findings import Finding, Findings, correction, quote
 from ascend_operator.admission.review import review
+from ascend_operator.admission.rules import schema
+from ascend_operator.admission.service import Service
+from ascend_operator.api.base import API_VERSION, DNS_LABEL, Object
 from ascend_operator.api.site import Site
-from ascend_operator.cli import manifests
+from ascend_operator.cli import explanation, manifests
+from ascend_operator.cli.documents import Document, UnreadableError
+from ascend_operator.facts.model import ModelFacts
 from ascend_operator.plan import meaning
 from ascend_operator.render import objects, revision
 
+ACCEPTED, REFUSED, UNREADABLE = 0, 1, 2
+_TOP_FIELDS = ("apiVersion", "kind", "metadata", "spec", "status")
+
+
+@dataclass(frozen=True)
+class _Verdict:
+    document: Document
+    name: str
+    namespace: str
+    findings: list[Finding]
+    # None if it is refused.
+    service: Service | None
+
+
+def _around_spec(manifest: Object, metadata: object) -> Findings:
+    """What the API server checks before any rule of ours runs."""
+    if (version := manifest.get("apiVersion")) != API_VERSION:
+        yield schema.FIELD_VALUE.at(
+            "apiVersion", f"It is {quote(version)}.", f"Write {API_VERSION}."
+        )
+    for key in (key for key in manifest if key not in _TOP_FIELDS):
+        fix = correction(key, _TOP_FIELDS, "Indent it under spec, or remove it.")
+        yield schema.UNKNOWN_FIELD.at(key[:80], f"There is no field {quote(key)} here.", fix)
+    for fault in pod_shape.faults(metadata, "V1ObjectMeta", "metadata"):
+        yield schema.FIELD_VALUE.at(*fault)
+    namespace = metadata.get("namespace") if isinstance(metadata, dict) else None
+    if isinstance(namespace, str) and namespace and not re.fullmatch(DNS_LABEL, namespace):
+        fix = "Use lower-case letters, digits and hyphens."
+        yield schema.FIELD_VALUE.at("metadata.namespace", f"It is {quote(namespace)}.", fix)
+
+
+def _judge(document: Document, site: Site, facts: ModelFacts | None) -> _Verdict:
+    manifest = document.content
+    written = manifest.get("metadata") or {}
+    metadata = written if isinstance(written, dict) else {}
+    name, namespace = str(metadata.get("name") or ""), str(metadata.get("namespace") or "default")
+    found = review(name, manifest.get("spec"), site, facts)
+    around = list(_around_spec(manifest, written))
+    accepted = found.spec if found.accepted and not around else None
+    service = Service.of(name, accepted, site, facts) if accepted else None
+    return _Verdict(document, name, namespace, [*around, *found.findings], service)
+
+
+def _facts(path: str | None) -> ModelFacts | None:
+    if path is None:
+        return None
+    from ascend_operator.inspector import sources, summary
+
+    if "://" in path:
+        raise UnreadableError("--model-config", "It is a URI.", "Name a file or a folder.")
+    try:
+        return summary.inspect(path)
+    except sources.InspectionError as failure:
+        raise UnreadableError("--model-config", str(failure), "") from None
+
+
+def _as_json(verdicts: list[_Verdict], unreadable: list[UnreadableError]) -> Iterator[Object]:
+    for error in unreadable:
+        finding = Finding("unreadable", "error", "", error.cause, error.fix)
+        yield {**dataclasses.asdict(finding), "file": error.source, "line": error.line}
+    for verdict in verdicts:
+        for finding in verdict.findings:
+            place = {
+                "file": verdict.document.source,
+                "line": verdict.document.line_of(finding.field),
+            }
+            yield {**dataclasses.asdict(finding), **place, "service": verdict.name}
+
+
+def _print_findings(verdict: _Verdict, output: TextIO) -> None:
+    for finding in verdict.findings:
+        place = f"{verdict.document.source}, line {verdict.document.line_of(finding.field)}"
+        print(f"{place}: {finding.severity}: {finding}", file=output)
+
+
+def _print_outcome(verdict: _Verdict) -> None:
+    outcome = "refused" if verdict.service is None else "accepted"
+    if verdict.service and verdict.service.facts is None:
+        outcome += ", apart from the rules that need the model (give --model-config)"
+    print(f"{verdict.name or 'The service'}: {outcome}")
+
+
+class _Dumper(getattr(yaml, "CSafeDumper", yaml.SafeDumper)):  # type: ignore[misc]
+    def ignore_aliases(self, _data: object) -> bool:
+        return True
+
+
+# So that text which kubectl would read as a boolean or a number is quoted.
+_Dumper.add_implicit_resolver("tag:yaml.org,2002:bool", re.compile(r"^[yYnN]$"), list("yYnN"))
+_Dumper.add_implicit_resolver(
+    "tag:yaml.org,2002:float",
+    re.compile(r"^[-+]?([\d_.]+([eE][-+]?\d+)?|0[oOxXbB]\w+)$"),
+    list("-+.0123456789"),
+)
+
+
+def _print_objects(service: Service, namespace: str) -> None:
+    facts = service.facts.dump() if service.facts else None
+    built = revision.build(service.name, service.spec, service.site, facts)
+    owner = objects.Owner(service.name, namespace)
+    found = objects.everything(owner, built, meaning.controls(service.spec))
+    yaml.dump_all(found, sys.stdout, _Dumper, explicit_start=True, sort_keys=False, width=1000)
+
+
+def _read(arguments: argparse.Namespace) -> tuple[list[_Verdict], list[UnreadableError]]:
+    try:
+        site = manifests.site(arguments.values) if arguments.values else Site()
+        facts = _facts(arguments.model_config)
+    except UnreadableError as error:
+        return [], [error]
+    verdicts, unreadable = [], []
+    for path in arguments.files:
+        try:
+            verdicts += [_judge(found, site, facts) for found in manifests.services(path)]
+        except UnreadableError as error:
+            unreadable.append(error)
+    return verdicts, unreadable
+
 
 def run(arguments: argparse.Namespace) -> int:
-    try:
-        services = [service for path in arguments.files for service in manifests.load(path)]
-    except manifests.UnreadableError as failure:
-        print(failure, file=sys.stderr)
-        return 2
-    status = 0
-    for service in services:
-        name = service["metadata"]["name"]
-        verdict = review(name, service.get("spec"), Site(), None)
-        for finding in verdict.findings:
-            print(finding, file=sys.stderr)
-        if not verdict.accepted:
-            status = 1
-        elif verdict.spec and arguments.offline_command == "render":
-            built = revision.build(name, verdict.spec, Site(), None)
-            owner = objects.Owner(name, service["metadata"].get("namespace", "default"))
-            print(
-                yaml.safe_dump_all(objects.everything(owner, built, meaning.controls(verdict.spec)))
-            )
+    verdicts, unreadable = _read(arguments)
+    refused = any(verdict.service is None for verdict in verdicts)
+    status = UNREADABLE if unreadable else REFUSED if refused else ACCEPTED
+    command = arguments.offline_command
+    if command == "validate" and arguments.output == "json":
+        print(json.dumps({"findings": list(_as_json(verdicts, unreadable))}, indent=2))
+        return status
+    for error in unreadable:
+        print(f"aisctl: {error}".rstrip(), file=sys.stderr)
+    for verdict in verdicts:
+        _print_findings(verdict, sys.stdout if command == "validate" else sys.stderr)
+        if command == "validate":
+            _print_outcome(verdict)
+        elif command == "explain" and verdict.service:
+            print(explanation.text(verdict.service))
+        # Half of a file's objects must not reach a pipe.
+        elif verdict.service and status == ACCEPTED:
+            _print_objects(verdict.service, verdict.namespace)
     return status

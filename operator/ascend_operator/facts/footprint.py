@@ -62,7 +62,7 @@ def _attention(shape: Shape, hidden: int, heads: int) -> tuple[int, int]:
 
 
 def count(shape: Shape) -> Weights | None:
-    """The language model's weights, without prediction layers. None if the shape says too little."""
+    """The language model's weights, without prediction layers. None if too little is stated."""
     layers, hidden, heads = shape.layers, shape.hidden, shape.heads
     expert = shape.expert_intermediate or shape.intermediate
     if not (layers and hidden and heads and expert) or not (shape.experts or shape.dense):

@@ -105,8 +105,9 @@ class ModelSlim(_Stored):
 
 class Checkpoint(_Stored):
     shape: Shape = Field(default_factory=Shape)
-    # 0 for a folder without weights; None where only a config.json was given.
     weight_bytes: int | None = None
+    # None where only a config.json was given. An index can state the size of absent weights.
+    has_weights: bool | None = None
     model_slim: ModelSlim | None = None
 
 

@@ -93,7 +93,7 @@ def _quantization(text: Object) -> Object:
     method = (_name(given.get("quant_method")) or "ascend").lower()
     groups = _object(given.get("config_groups")).values()
     stated = [_object(_object(group).get("weights")).get("num_bits") for group in groups]
-    bits = [count for count in (*stated, given.get("bits")) if _count(count)]
+    bits = [count for value in (*stated, given.get("bits")) if (count := _count(value))]
     return {
         "quantization": method,
         "weight_bits": min(bits, default=_FLOAT_BITS.get(method)),

@@ -3,12 +3,8 @@
 import json
 import os
 import re
-import urllib.error
-import urllib.parse
-import urllib.request
 from collections.abc import Callable
 from dataclasses import dataclass
-from http.client import HTTPException
 from pathlib import Path
 
 from ascend_operator.facts import location
@@ -81,6 +77,7 @@ def _unreachable(uri: str, endpoint: str, failure: Exception) -> InspectionError
 
 
 def _hugging_face(uri: str, where: location.Location) -> Source:
+    # Imported late, here and below, so that `aisctl validate` starts quickly.
     import huggingface_hub as hub
     from huggingface_hub import constants, errors
 
@@ -111,6 +108,11 @@ def _hugging_face(uri: str, where: location.Location) -> Source:
 
 def _model_scope(uri: str, where: location.Location) -> Source:
     """Over plain HTTP, since ModelScope's own client would weigh more than the operator."""
+    import urllib.error
+    import urllib.parse
+    import urllib.request
+    from http.client import HTTPException
+
     domain = os.environ.get("MODELSCOPE_DOMAIN") or "www.modelscope.cn"
     endpoint = (domain if "://" in domain else f"https://{domain}").rstrip("/")
     token = os.environ.get("MODELSCOPE_API_TOKEN", "").strip()

@@ -2,7 +2,6 @@
 
 import json
 import re
-from statistics import fmean
 
 from ascend_operator.api.base import Object
 from ascend_operator.facts.model import Checkpoint, ModelFacts, ModelSlim
@@ -11,6 +10,7 @@ from ascend_operator.inspector.sources import LARGEST_FILE, InspectionError, Sou
 
 DESCRIPTION = "quant_model_description.json"
 _WEIGHT_FORMATS = (".safetensors", ".bin", ".pt")
+_POINTER_BYTES = 1024
 
 
 def _json(source: Source, name: str) -> Object:
@@ -29,8 +29,8 @@ def _json(source: Source, name: str) -> Object:
     return found
 
 
-def _weight_bytes(source: Source) -> int:
-    """By the index, since a folder can hold the same weights twice."""
+def _weights(source: Source) -> tuple[int | None, bool]:
+    """Their bytes, and whether they are there. By the index, as a folder can hold two copies."""
     top = {name: size for name, size in source.sizes.items() if "/" not in name}
     for suffix in _WEIGHT_FORMATS:
         indexes = sorted(name for name in top if name.endswith(f"{suffix}.index.json"))
@@ -40,14 +40,14 @@ def _weight_bytes(source: Source) -> int:
             shards = set(map(str, files.values())) if isinstance(files, dict) else set()
             present = sum(source.sizes.get(shard, 0) for shard in shards)
             stated = metadata.get("total_size") if isinstance(metadata, dict) else None
-            if shards <= source.sizes.keys() and present > len(shards) << 10:
-                return present
+            if shards <= source.sizes.keys() and present > len(shards) * _POINTER_BYTES:
+                return present, True
             # The shards are absent, or only pointers to them are here.
             if isinstance(stated, int | float) and 0 < stated < 2**60:
-                return int(stated)
-        if loose := [size for name, size in top.items() if name.endswith(suffix)]:
-            return sum(loose)
-    return 0
+                return int(stated), False
+        elif (loose := sum(top[name] for name in top if name.endswith(suffix))) > _POINTER_BYTES:
+            return loose, True
+    return None, False
 
 
 def _bits(scheme: object) -> int | None:
@@ -65,7 +65,9 @@ def _model_slim(description: Object) -> ModelSlim:
         kind = "attention" if "attn" in name or "attention" in name else "feed_forward"
         groups["experts" if ".experts." in name else kind].append(bits)
     overall = _bits(description.get("model_quant_type"))
-    mean = {kind: round(fmean(bits), 2) if bits else overall for kind, bits in groups.items()}
+    mean = {
+        kind: round(sum(bits) / len(bits), 2) if bits else overall for kind, bits in groups.items()
+    }
     cache = any(description.get(key) for key in ("kv_cache_type", "kv_quant_type", "fa_quant_type"))
     return ModelSlim(**mean, quantised_cache=cache)
 
@@ -82,9 +84,11 @@ def _checkpoint(source: Source) -> Checkpoint:
             f"{source.name} describes no model: there is no architectures or model_type. "
             "Give the model's own config.json."
         )
+    size, present = _weights(source)
     return Checkpoint(
         shape=shape,
-        weight_bytes=_weight_bytes(source) if source.listed else None,
+        weight_bytes=size,
+        has_weights=present if source.listed else None,
         model_slim=_model_slim(_json(source, DESCRIPTION)) if DESCRIPTION in source.sizes else None,
     )
 

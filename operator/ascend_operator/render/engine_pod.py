@@ -7,7 +7,7 @@ from ascend_operator.api.site import Site
 from ascend_operator.facts import engine_args
 from ascend_operator.facts.chips import CHIPS
 from ascend_operator.plan import engine, layout, names, ports
-from ascend_operator.render import common
+from ascend_operator.render import common, stock_image
 from ascend_operator.render.merge import merge
 from ascend_runtime import contract
 
@@ -140,6 +140,7 @@ def template(
         "volumes": volumes,
         **common.pull_secrets(site),
     }
+    stock_image.bring_launcher(pod_spec, site)
     if pool.host_network:
         pod_spec |= {"hostNetwork": True, "dnsPolicy": "ClusterFirstWithHostNet"}
     if pool.volcano:

@@ -231,7 +231,7 @@ def _owned_by_other_fields(service: Service, role: Role) -> Findings:
     if role.settings.get("--disable-log-stats") and service.spec.timeouts.stall_seconds:
         yield OWNED.at(
             role.field("--disable-log-stats"),
-            "--disable-log-stats hides the token counts that tell a stalled engine from a busy one.",
+            "--disable-log-stats hides the counts that tell a stalled engine from a busy one.",
             "Remove it, or set spec.timeouts.stallSeconds to 0.",
         )
 

@@ -50,7 +50,7 @@ def _batch(service: Service, role: Role) -> Findings:
     if unchunked and tokens and length and tokens < length:
         yield BATCH.at(
             role.field(tokens_flag, "--enable-chunked-prefill"),
-            f"Without chunked prefill, a batch of {tokens} tokens cannot hold a request of {length}.",
+            f"Without chunked prefill, a batch of {tokens} cannot hold {length} tokens.",
             f"Set {tokens_flag} to {length}, or leave chunked prefill on.",
         )
     threshold_flag = "--long-prefill-token-threshold"
@@ -73,7 +73,7 @@ def _block_size(service: Service, role: Role) -> Findings:
     elif service.facts and size != DEFAULT_BLOCK_SIZE and not role.shape.hybrid:
         features = ("--enable-prefix-caching", "--enable-chunked-prefill")
         if any(role.settings.get(flag, True) for flag in features):
-            message = f"The engine would replace {size} with {DEFAULT_BLOCK_SIZE}, without a word."
+            message = f"The engine would silently replace {size} with {DEFAULT_BLOCK_SIZE}."
             yield BLOCK_SIZE.at(field, message, "Remove the flag.")
 
 

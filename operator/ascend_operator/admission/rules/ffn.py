@@ -3,6 +3,7 @@
 A pod refuses the same set-ups again before it loads any weight.
 """
 
+from ascend_operator.admission import json_values
 from ascend_operator.admission.findings import Findings, Rule
 from ascend_operator.admission.service import Role, Service
 from ascend_operator.facts import engine_args
@@ -12,6 +13,7 @@ from ascend_runtime import contract
 DBO_NEEDS_FFN = Rule("dbo-needs-ffn", "DBO goes with an FFN role.")
 DBO_IDLE = Rule("dbo-never-splits", "Some batch can reach a DBO threshold.", "warning")
 CHIP = Rule("ffn-chip", "An FFN role is not on 310P, and CAMP2P is on A3.")
+WINDOW = Rule("ffn-window", "CAMP2P's HCCL window holds every peer's largest batch.", "warning")
 GRAPH = Rule("ffn-graph", "With an FFN role, decode is eager.")
 FEATURE = Rule(
     "ffn-feature",
@@ -36,6 +38,9 @@ RANKS = Rule(
 )
 
 _DERIVED = ("--max-num-batched-tokens", "--max-num-seqs", *engine.SHARED_WITH_FFN)
+_DEFAULT_WINDOW_MIB = 200
+# A window has a slot for each peer and micro-batch, with a header and alignment.
+_MICRO_BATCHES, _SLOT_OVERHEAD = 2, 4608
 _ONE_ROLE = "Remove spec.ffn and spec.decode.dbo."
 
 
@@ -54,7 +59,7 @@ def _features(role: Role) -> Findings:
     ):
         if present:
             message = f"An FFN role, and so DBO, does not work with {feature}."
-            yield FEATURE.at(role.field(*flags), message, f"Remove it. Or: {_ONE_ROLE}")
+            yield FEATURE.at(role.field(*flags), message, "Remove it, or spec.ffn and DBO.")
 
 
 def _model(service: Service) -> Findings:
@@ -83,6 +88,23 @@ def _arguments(ffn: Role) -> Findings:
             yield ARGS.at(ffn.field(name), message, "Move it to spec.decode.args.")
 
 
+def _window(service: Service) -> Findings:
+    """A warning only, since the size of a real window has not been measured."""
+    decode, ffn = service.roles["decode"], service.roles["ffn"]
+    rows = engine.ffn_limits(service.spec)[1]["--max-num-batched-tokens"]
+    peers = max(1, decode.layout.devices // ffn.layout.devices)
+    row_bytes = (service.shape.hidden or 0) * (4 if service.spec.model.dtype == "float32" else 2)
+    needed = -(-_MICRO_BATCHES * (rows * row_bytes + peers * _SLOT_OVERHEAD) // 2**20)
+    for role in (decode, ffn):
+        size = json_values.as_integer(role.variables.get("HCCL_BUFFSIZE")) or _DEFAULT_WINDOW_MIB
+        if size < needed:
+            yield WINDOW.at(
+                f"spec.{role.name}.env",
+                f"Batches of {peers} attention ranks take {needed} MiB; the window has {size}.",
+                f"Set HCCL_BUFFSIZE to {needed}, or lower decode's --max-num-batched-tokens.",
+            )
+
+
 def check(service: Service) -> Findings:
     spec, dbo = service.spec, service.spec.decode.dbo
     if spec.ffn is None:
@@ -95,6 +117,8 @@ def check(service: Service) -> Findings:
     elif spec.ffn.connector == "CAMP2P" and spec.accelerator != "A3":
         message = f"CAMP2P runs only on A3, and the accelerator is {spec.accelerator}."
         yield CHIP.at("spec.ffn.connector", message, "Use P2P.")
+    elif spec.ffn.connector == "CAMP2P":
+        yield from _window(service)
     if spec.graph_mode("decode") != "Eager":
         message = "An FFN role, and so DBO, runs only eagerly."
         yield GRAPH.at("spec.decode.graphMode", message, "Set it to Eager.")

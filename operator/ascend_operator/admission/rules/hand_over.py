@@ -53,7 +53,7 @@ def _connector(spec: Spec) -> Findings:
     elif transfer.mode == "D2H" and connector != _D2H:
         yield OWNED.at(field, f"{connector} does not pull through host memory.", "Use mode D2D.")
     extra = transfer.extra_config
-    derived = [
+    derived: list[str] = [
         key for key in ("d2rh_zmq_port", "d2rh_scheduler_ready_port", "kv_port") if key in extra
     ]
     for side in (side for side in ("prefill", "decode") if side in extra):

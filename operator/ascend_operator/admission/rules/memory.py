@@ -53,7 +53,7 @@ def check_layout(service: Service, role: Role) -> Findings:
     elif weights.floor + cache.floor > need.budget:
         message = (
             f"Each device would hold at least {_gib(weights.floor)} of weights and "
-            f"{_gib(cache.floor)} of KV cache for one request of {need.tokens} tokens, and {usable}."
+            f"{_gib(cache.floor)} of KV cache for a {need.tokens}-token request, and {usable}."
         )
         yield REQUEST.at(field, message, _shorter(need))
     elif fixed and not cache.floor <= fixed <= need.budget - weights.floor:

@@ -44,7 +44,7 @@ def _quantization(service: Service) -> Findings:
     if given and own and given != own and not renamed:
         message = f"It is {given}, and the checkpoint is quantised by {own}."
         yield MISMATCH.at(field, message, f"Remove it, or use a checkpoint made for {given}.")
-    elif given and not own and (given != "ascend" or facts.weight_bytes):
+    elif given and not own and (given != "ascend" or facts.has_weights):
         lacking = "quant_model_description.json" if given == "ascend" else "a quantization_config"
         message = f"It is {given}, and the checkpoint lacks {lacking}."
         yield MISMATCH.at(field, message, "Remove it, or use a quantised checkpoint.")
@@ -75,8 +75,8 @@ def _files(service: Service, facts: ModelFacts) -> Findings:
         rule = REMOTE_CODE if shape.architecture in known["architectures"] else ARCHITECTURE
         message = f"The engine can read a {shape.model_type} model only by the model's own code."
         yield rule.at("spec.model.trustRemoteCode", message, "Set it, if you trust that code.")
-    if facts.weight_bytes == 0 and "--load-format" not in service.roles["decode"].settings:
-        message = "It has a config.json and no weights."
+    if facts.has_weights is False and "--load-format" not in service.roles["decode"].settings:
+        message = "It has a config.json, and some or all of its weights are missing."
         yield WEIGHTS.at("spec.model.uri", message, "Check that the download is complete.")
     if spec.accelerator == "310P":
         if shape.latent_attention or shape.sparse_attention:

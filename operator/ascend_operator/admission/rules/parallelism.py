@@ -108,7 +108,8 @@ def _context_fault(role: Role) -> str | None:
     if prefill == 1 and tensor % decode:
         return f"decodeContext {decode} does not divide tensor {tensor}."
     if (prefill > 1 or shape.sparse_attention) and decode not in (prefill, prefill * tensor):
-        return f"decodeContext is {decode}, and must be {one_of(sorted({1, prefill, prefill * tensor}))}."
+        allowed = one_of(sorted({1, prefill, prefill * tensor}))
+        return f"decodeContext is {decode}, and must be {allowed}."
     if shape.heads and not shape.latent_attention:
         kv_heads = footprint.cache_heads(shape)
         if prefill > 1 and prefill != decode:

@@ -1,0 +1,13 @@
+# Attention on one A3 device and the FFN layers on another.
+apiVersion: ascend-inference.dev/v1alpha1
+kind: AscendInferenceService
+metadata: {name: v2-lite-1a1f}
+spec:
+  accelerator: A3
+  model:
+    uri: pvc://models/DeepSeek-V2-Lite
+  decode:
+    parallelism: {expert: true}
+  ffn:
+    connector: CAMP2P
+    parallelism: {expert: true}

@@ -1,0 +1,49 @@
+"""A fix that names a layout, applied as it is written, ends every layout error and adds none."""
+
+import random
+
+import pytest
+
+from ascend_operator.admission import topics
+from tests.unit.admission.builders import judge, spec
+from tests.unit.admission.test_rules import BROKEN
+from tests.unit.plan import random_specs, services
+
+
+def _layout_errors(verdict):
+    return [error for error in verdict.errors if topics.BY_ID[error.rule].about_layout]
+
+
+def _check_fixes(refused):
+    """Returns whether there was a layout to apply."""
+    before = services.judge(refused)
+    fixes = [random_specs.with_fix(refused, error.fix) for error in _layout_errors(before)]
+    if not fixes or fixes[0] is None:
+        return False
+    assert all(fixed == fixes[0] for fixed in fixes)
+    after = services.judge(fixes[0])
+    assert not _layout_errors(after), refused
+    assert {e.rule for e in after.errors} <= {e.rule for e in before.errors}, refused
+    return True
+
+
+@pytest.mark.parametrize(
+    "case", [case for case in BROKEN if topics.BY_ID[case[0]].about_layout], ids=lambda c: c[0]
+)
+def test_each_layout_rule_has_a_fix_that_passes(case):
+    assert _check_fixes(spec(*case[2:4]))
+
+
+def test_fixes_pass_for_random_specs():
+    chance = random.Random(1)
+    assert sum(_check_fixes(random_specs.spec(chance)) for _ in range(80)) > 40
+
+
+def test_a_dense_model_keeps_its_devices_as_replicas():
+    (error,) = judge("decode: {replicas: 2, parallelism: {data: 4, tensor: 2}}").errors
+    assert "parallelism to {tensor: 2} and spec.decode.replicas to 8" in error.fix
+
+
+def test_it_says_so_when_no_layout_passes():
+    (error,) = judge("decode: {args: [--gpu-memory-utilization=0.001]}", "Qwen3-32B").errors
+    assert error.fix.startswith("No layout nearby passes")

@@ -1,0 +1,466 @@
+"""Each rule on a spec that breaks it, and specs near the line that pass."""
+
+import json
+
+import pytest
+
+from ascend_operator.admission import catalogue, topics
+from ascend_operator.admission.review import review
+from ascend_operator.api.site import Site
+from ascend_operator.facts.model import ModelSlim
+from tests.unit.admission.builders import judge, rules, spec
+from tests.unit.plan import rendering
+
+DENSE, MOE, LITE = "Qwen3-8B", "Qwen3-30B-A3B", "DeepSeek-V2-Lite"
+HYBRID, VISION, BIG = "Qwen3.5-35B-A3B", "Qwen2.5-VL-7B-Instruct", "DeepSeek-R1-W8A8"
+WIDE = "parallelism: {data: 4, tensor: 8, expert: true}"
+IMAGE = "example.org/ascend/vllm-ascend"
+
+
+def args(*words, more=""):
+    return f"decode: {{args: {json.dumps(words)}, {more}}}"
+
+
+def option(more="", **options):
+    return args(f"--additional-config={json.dumps(options)}", more=more)
+
+
+def drafting(method, tokens=1, **more):
+    config = json.dumps({"method": method, "num_speculative_tokens": tokens, **more})
+    return f"args: {json.dumps(['-sc', config])}"
+
+
+def env(name, value):
+    return f"decode: {{env: [{{name: {name}, value: '{value}'}}]}}"
+
+
+def pod(fields, role="decode"):
+    return f"{role}: {{podTemplate: {{spec: {{{fields}}}}}}}"
+
+
+def container(fields):
+    return pod(f"containers: [{{name: engine, {fields}}}]")
+
+
+def sizes(fields, role="decode"):
+    return f"{role}: {{parallelism: {{{fields}}}}}"
+
+
+# The rule, the start of its field after "spec.", the change, and what `judge` else takes.
+BROKEN = [
+    ("unknown-field", "model.max_length", "model: {max_length: 5}"),
+    ("unknown-field", "replicas", "replicas: 2"),
+    ("field-value", "decode.replicas", "decode: {replicas: '2'}"),
+    ("field-value", "decode.replicas", "decode: {replicas: true}"),
+    ("field-value", "decode.replicas", "decode: {replicas: 100000}"),
+    ("field-value", "decode.args[1]", "decode: {args: [--seed, 1]}"),
+    ("field-value", "decode", "decode: null"),
+    ("field-value", "decode.args[0]", r'decode: {args: ["a\0"]}'),
+    ("spec-size", "", args(*["x" * 30000] * 10)),
+    ("empty-role", "prefill", "prefill: null"),
+    ("model-uri", "model.uri", "model: {uri: Qwen/Qwen3-8B}"),
+    ("model-uri", "model.uri", "model: {uri: 'pvc://models/../etc'}"),
+    ("model-uri", "model.draftUri", "model: {uri: 'hf://a/b', draftUri: 'modelscope://a/c'}"),
+    ("model-unpinned", "model.uri", "model: {uri: 'modelscope://a/b'}"),
+    ("served-name", "model.servedName", "model: {servedName: 'a '}"),
+    ("secret-name", "router.apiKeySecret", "router: {apiKeySecret: {name: My_Key, key: k}}"),
+    ("unused-token", "model.tokenSecret", "model: {tokenSecret: {name: a, key: k}}"),
+    ("pool", "pool", "pool: nowhere"),
+    ("pool", "pool", "pool: a3-gang"),
+    (
+        "revision-size",
+        "decode",
+        args(f"--chat-template={'x' * 30000}", more="parallelism: {data: 512}"),
+        MOE,
+    ),
+    ("unknown-architecture", "model.uri", "", DENSE, {"architecture": "NewForCausalLM"}),
+    ("remote-code", "model.trustRemoteCode", "", DENSE, {"remote_code": True, "model_type": "own"}),
+    ("max-length", "model.maxLength", "model: {maxLength: 40961}"),
+    ("max-length", "model.maxLength", "model: {maxLength: 131073}", "Meta-Llama-3.1-70B"),
+    (
+        "beyond-trained-length",
+        "model.maxLength",
+        "model: {maxLength: 50000}, " + env("VLLM_ALLOW_LONG_MAX_MODEL_LEN", 1),
+    ),
+    ("quantization-method", "model.quantization", "model: {quantization: awq}"),
+    ("quantization-method", "model.uri", "", DENSE, {"quantization": "gptq"}),
+    ("quantization-method", "model.uri", "", DENSE, {"quantization": "fp8"}),
+    ("quantization-mismatch", "model.quantization", "model: {quantization: ascend}", "Kimi-K2.5"),
+    ("quantization-mismatch", "model.quantization", "model: {quantization: fp8}"),
+    ("dtype", "model.dtype", "model: {quantization: ascend, dtype: float32}"),
+    ("model-chip", "accelerator", "accelerator: 310P", LITE),
+    ("310p-dtype", "model.dtype", "accelerator: 310P"),
+    ("device-count", "decode.parallelism", sizes("data: 128, tensor: 8"), MOE),
+    ("pod-size", "decode.parallelism", "accelerator: A3, pool: a3-gang, " + sizes("data: 3"), MOE),
+    (
+        "pod-size",
+        "ffn.parallelism",
+        "accelerator: A3, pool: a3-superpod, ffn: {}, " + sizes("data: 16"),
+        LITE,
+    ),
+    ("dense-data-parallel", "decode.parallelism.data", sizes("data: 2"), VISION),
+    ("dense-expert-parallel", "decode.parallelism.expert", sizes("expert: true")),
+    ("tensor-heads", "decode.parallelism.tensor", sizes("tensor: 3")),
+    ("tensor-heads", "decode.parallelism.tensor", sizes("tensor: 7"), VISION),
+    ("tensor-heads", "decode.parallelism.tensor", sizes("tensor: 32"), HYBRID),
+    ("tensor-width", "decode.parallelism", sizes("data: 5"), MOE),
+    ("expert-count", "decode.parallelism", sizes("data: 16, expert: true"), "Mixtral-8x7B-v0.1"),
+    ("uneven-experts", "decode.parallelism", sizes("data: 3, expert: true"), MOE),
+    ("pipeline-depth", "decode.parallelism.pipeline", sizes("pipeline: 37")),
+    ("context-parallel", "decode.parallelism", sizes("tensor: 8, decodeContext: 2")),
+    ("context-parallel", "decode.parallelism", sizes("tensor: 2, decodeContext: 4"), LITE),
+    ("memory-weights", "decode.parallelism", sizes("tensor: 2"), "Meta-Llama-3.1-70B"),
+    ("memory-weights", "decode.parallelism", args("--gpu_memory_utilization", "0.2")),
+    ("memory-weights", "decode.parallelism", "pool: a2-small", MOE),
+    # Off A5, fp8 weights are widened to 16 bits as they load.
+    ("memory-weights", "decode.parallelism", sizes("tensor: 16, expert: true"), "DeepSeek-R1"),
+    ("memory-weights", "ffn.parallelism", "ffn: {}", "Qwen3-235B-A22B"),
+    ("memory-request", "decode.parallelism", "model: {maxLength: 40960}", MOE),
+    ("memory-fixed-cache", "decode.args[0]", args("--kv-cache-memory-bytes=1M")),
+    ("memory-tight", "decode.parallelism", "", MOE),
+    ("memory-unknown", "model", "model: {quantization: ascend}"),
+    ("kv-needs-prefill", "kvTransfer", "kvTransfer: {}"),
+    ("kv-chip", "prefill", "accelerator: 310P, prefill: {}"),
+    ("kv-connector", "kvTransfer.connector", "prefill: {}, kvTransfer: {connector: NixlConnector}"),
+    (
+        "kv-layerwise",
+        "kvTransfer.connector",
+        "prefill: {}, kvTransfer: {connector: MooncakeLayerwiseConnector}",
+    ),
+    (
+        "kv-owned",
+        "kvTransfer.connector",
+        "prefill: {}, kvTransfer: {mode: D2H, connector: MooncakeConnectorV2}",
+    ),
+    (
+        "kv-owned",
+        "kvTransfer.extraConfig",
+        "prefill: {}, kvTransfer: {extraConfig: {decode: {tp_size: 2}}}",
+    ),
+    (
+        "prefill-tensor",
+        "prefill.parallelism",
+        sizes("tensor: 2", "prefill") + ", " + sizes("tensor: 4"),
+        LITE,
+    ),
+    ("kv-decode-layout", "decode.parallelism", "prefill: {}, " + sizes("prefillContext: 2")),
+    (
+        "kv-connector-layout",
+        "decode.parallelism",
+        "kvTransfer: {mode: D2H}, " + sizes("tensor: 16", "prefill") + ", " + sizes("tensor: 16"),
+    ),
+    ("kv-interleave", "prefill.args", sizes("tensor: 2, decodeContext: 2", "prefill"), LITE),
+    ("kv-roles-differ", "decode.args[0]", "prefill: {}, " + args("--kv-cache-dtype=int8")),
+    ("dbo-needs-ffn", "decode.dbo", "decode: {dbo: {enabled: true}}"),
+    (
+        "dbo-never-splits",
+        "decode.dbo",
+        "ffn: {}, " + args("--max-num-batched-tokens=8", more="dbo: {enabled: true}"),
+    ),
+    ("ffn-chip", "ffn.connector", "accelerator: A5, ffn: {connector: CAMP2P}"),
+    (
+        "ffn-window",
+        "ffn.env",
+        "accelerator: A3, ffn: {connector: CAMP2P}, " + sizes("data: 16"),
+        LITE,
+    ),
+    ("ffn-graph", "decode.graphMode", "ffn: {}, decode: {graphMode: FullDecodeOnly}"),
+    ("ffn-feature", "decode.args[0]", "ffn: {}, " + args("--enable_lora")),
+    ("ffn-feature", "decode.args[0]", "ffn: {}, " + args("--spec-method=ngram", "--spec-tokens=2")),
+    (
+        "ffn-feature",
+        "ffn.args[0]",
+        "ffn: {args: [--additional-config.eplb_config.dynamic_eplb=1]}",
+        LITE,
+    ),
+    (
+        "ffn-feature",
+        "decode.args[0]",
+        "ffn: {}, " + option("parallelism: {tensor: 2, expert: true}", enable_flashcomm1=True),
+        LITE,
+    ),
+    *(
+        ("ffn-model", "ffn", "ffn: {}", name)
+        for name in (VISION, HYBRID, "GLM-5", "Mixtral-8x7B-v0.1")
+    ),
+    ("ffn-args", "ffn.args[0]", "ffn: {args: [--uvicorn-log-level=info]}"),
+    ("ffn-args", "ffn.args[0]", "ffn: {args: [--max-num-seqs=4]}"),
+    ("ffn-layout", "ffn.parallelism.tensor", sizes("tensor: 2", "ffn")),
+    ("ffn-layout", "decode.parallelism.pipeline", "ffn: {}, " + sizes("pipeline: 2")),
+    (
+        "ffn-ranks",
+        "ffn.parallelism",
+        sizes("data: 3") + ", " + sizes("data: 2, expert: true", "ffn"),
+        LITE,
+    ),
+    ("speculation-config", "decode.args[0]", f"decode: {{{drafting('mtp')}}}"),
+    ("speculation-config", "decode.args[0]", f"decode: {{{drafting('eagle3')}}}"),
+    ("speculation-config", "decode.args[0]", f"decode: {{{drafting('ngram', 0)}}}"),
+    ("draft-model", "model.draftUri", "model: {draftUri: 'hf://a/b'}"),
+    ("draft-uninspected", "decode.args[0]", f"decode: {{{drafting('eagle3', model='a/b')}}}"),
+    ("speculation-roles", "decode.args[0]", f"prefill: {{}}, decode: {{{drafting('ngram')}}}"),
+    ("speculation-roles", "prefill.args[0]", f"prefill: {{{drafting('ngram')}}}"),
+    (
+        "speculation-tokens",
+        "prefill.args[0]",
+        f"prefill: {{{drafting('mtp', 2)}}}, decode: {{{drafting('mtp', 2)}}}",
+        BIG,
+    ),
+    (
+        "speculation-tokens",
+        "prefill.args[0]",
+        f"prefill: {{{drafting('mtp')}}}, decode: {{{drafting('mtp', 3)}}}",
+        HYBRID,
+    ),
+    ("args-syntax", "decode.args[0]", args("--seed 1")),
+    ("args-syntax", "decode.args[0]", args("vllm", "serve")),
+    ("args-syntax", "decode.args[0]", args("--seed")),
+    ("args-syntax", "decode.args[0]", args("--enable-prefix-caching=false")),
+    ("args-syntax", "decode.args[0]", args(f"--seed={10**30}")),
+    ("args-unknown", "decode.args[0]", args("--max-num-seq-s=8")),
+    ("args-unknown", "decode.args[0]", args("--max-num=8")),
+    ("args-value", "decode.args[0]", args("--max-num-seqs=8k")),
+    ("args-value", "decode.args[0]", args("--gpu-memory-utilization=90")),
+    ("args-value", "decode.args[0]", args("--additional-config='{}'")),
+    ("args-value", "decode.args[0]", args("--tool-call-parser=hermez")),
+    ("args-value", "decode.args[0]", option(afd={"role": "attention"})),
+    ("args-value", "decode.args[0]", option(scheduler_config={"enable_balance": True})),
+    ("args-repeated", "decode.args[1]", args("--seed=1", "--seed=2")),
+    (
+        "args-repeated",
+        "decode.args[1]",
+        args('--additional-config={"refresh": true}', "--additional-config.enable_mlapo=false"),
+    ),
+    *(
+        ("args-owned", "decode.args[0]", args(*words.split()))
+        for words in (
+            *("-tp 2", "-tp=2", "--tensor_parallel_size 2", "--tensor-par=2", "-dpl 2", "-n2"),
+            *("--kv-transfer-config.kv_port=1", "--no-enforce-eager", "-qascend", "--port=1"),
+            *("--ubatch-size=4", "--config=a.yaml", "-cc.cudagraph_mode=PIECEWISE"),
+            "--disable-log-stats",
+        )
+    ),
+    ("args-secret", "decode.args[0]", args("--hf_token", "x")),
+    ("args-reset", "decode.args[0]", args("-ac.backend=FLASH_ATTN")),
+    ("args-reset", "decode.args[0]", option(pd_tp_ratio=2)),
+    ("batch-limits", "decode.args[0]", args("--max-num-seqs=9", "--max-num-batched-tokens=8")),
+    (
+        "batch-limits",
+        "decode.args[0]",
+        args("--no-enable-chunked-prefill", "--max-num-batched-tokens=1k"),
+    ),
+    ("block-size", "decode.args[0]", args("--block_size", "64", "--no-enable-prefix-caching")),
+    ("block-size", "decode.args[0]", args("--block-size=16"), "DeepSeek-V4-Flash"),
+    ("kv-cache-type", "decode.args[0]", args("--kv-cache-dtype=fp8")),
+    ("args-companion", "decode.args[0]", args("--enable-auto-tool-choice")),
+    ("option-role", "decode.args[0]", option(recompute_scheduler_enable="true")),
+    (
+        "option-role",
+        "decode.args[0]",
+        "prefill: {}, " + option(scheduler_config={"enable_balance_scheduling": 1}),
+    ),
+    ("option-needs", "decode.args[0]", "prefill: {}, " + option(enable_kv_nz=True)),
+    (
+        "option-needs",
+        "decode.args[0]",
+        option(finegrained_tp_config={"lmhead_tensor_parallel_size": 1}),
+    ),
+    (
+        "option-layout",
+        "decode.args[0]",
+        option(WIDE, finegrained_tp_config={"lmhead_tensor_parallel_size": 8}),
+        MOE,
+    ),
+    ("option-no-effect", "decode.args[0]", option(enable_shared_expert_dp=True), LITE),
+    ("env-syntax", "decode.env[0]", env("A=B", 1)),
+    ("env-syntax", "decode.env[0]", "decode: {env: [{name: A, valueFrom: {secretRef: {}}}]}"),
+    *(
+        ("env-owned", "decode.env[0]", env(name, 1))
+        for name in ("HCCL_IF_IP", "AIS_ROLE", "ASCEND_SANDBOX_CHIP")
+    ),
+    (
+        "env-owned",
+        "decode.podTemplate",
+        container("env: [{name: ASCEND_RT_VISIBLE_DEVICES, value: '3'}]"),
+    ),
+    ("env-owned", "decode.env[0]", "model: {uri: 'hf://a/b'}, " + env("VLLM_USE_MODELSCOPE", True)),
+    ("env-secret", "decode.env[0]", env("HF_TOKEN", "x")),
+    ("env-ports", "decode.env[0]", env("HCCL_IF_BASE_PORT", 20000)),
+    ("env-not-expanded", "decode.env[0]", env("LD_PRELOAD", "a:$LD_PRELOAD")),
+    ("env-replaced", "decode.env[0]", env("VLLM_EXECUTE_MODEL_TIMEOUT_SECONDS", 60)),
+    ("pod-shape", "decode.podTemplate.nodeSelector", "decode: {podTemplate: {nodeSelector: {}}}"),
+    (
+        "pod-shape",
+        "decode.podTemplate.metadata",
+        "decode: {podTemplate: {metadata: {labels: {a: 'b c'}}}}",
+    ),
+    ("pod-shape", "router.podTemplate.spec", pod("containers: {name: router}", "router")),
+    ("pod-shape", "decode.podTemplate.spec", container("resources: {limits: {memory: 8GB}}")),
+    ("pod-shape", "decode.podTemplate.spec", pod("volumes: [{name: a}, {name: a}]")),
+    (
+        "pod-owned",
+        "decode.podTemplate.metadata",
+        "decode: {podTemplate: {metadata: {labels: {ascend-inference.dev/role: x}}}}",
+    ),
+    *(
+        ("pod-owned", "decode.podTemplate.spec", change)
+        for change in (
+            *map(pod, ("restartPolicy: Always", "hostNetwork: true", "containers: null")),
+            *map(pod, ("nodeSelector: {accelerator-type: module-a3-16}", "schedulerName: volcano")),
+            *map(container, ("command: [sh]", "image: other", "readinessProbe: null")),
+            container("resources: {limits: {huawei.com/Ascend910: 4}}"),
+        )
+    ),
+    ("pod-merged", "decode.podTemplate", pod("containers: [{name: vllm}]")),
+    ("pod-merged", "decode.podTemplate", container("resources: {limits: {memory: 1Gi}}")),
+    ("pod-merged", "decode.podTemplate", container("volumeMounts: [{name: a, mountPath: /a}]")),
+    (
+        "pod-merged",
+        "decode.podTemplate",
+        pod("containers: [{name: a, image: a, ports: [{containerPort: 16000}]}]"),
+    ),
+    ("label-syntax", "topologyKey", "topologyKey: a b"),
+    ("image-name", "runtime.image", "runtime: {image: 'a b'}"),
+    ("image-chip", "runtime.image", f"runtime: {{image: '{IMAGE}:v0.30.0rc2-a3'}}"),
+    ("image-chip", "runtime.image", f"accelerator: A3, runtime: {{image: '{IMAGE}:v0.30.0rc2'}}"),
+    (
+        "plugin-engine-version",
+        "runtime.image",
+        f"ffn: {{}}, runtime: {{image: '{IMAGE}:v0.19.1rc1'}}",
+    ),
+    ("engine-version", "runtime.image", f"runtime: {{image: '{IMAGE}:v0.19.1rc1'}}"),
+    ("model-runner", "runtime.modelRunner", "ffn: {}, runtime: {modelRunner: V1}"),
+    ("model-runner", "runtime.modelRunner", sizes("prefillContext: 2")),
+    (
+        "sampler-support",
+        "runtime.sampler",
+        "runtime: {sampler: AscendC}",
+        DENSE,
+        {"vocabulary": 300000},
+    ),
+    ("never-run-on-hardware", "runtime.sampler", "runtime: {sampler: AscendC}"),
+    ("rollout-stuck", "rollout", "rollout: {maxUnavailable: 0}"),
+    ("rollout-gap", "rollout", "prefill: {}, decode: {replicas: 2}"),
+    ("no-serving-path", "prefill.replicas", "prefill: {replicas: 0}"),
+    ("scaling-bounds", "scaling", "scaling: {minPrefillPerDecode: 1}"),
+    (
+        "scaling-bounds",
+        "scaling",
+        "prefill: {}, scaling: {minPrefillPerDecode: 2, maxPrefillPerDecode: 1}",
+    ),
+    (
+        "scaling-bounds",
+        "scaling",
+        "prefill: {}, decode: {replicas: 1}, scaling: {maxPrefillPerDecode: 0.5}",
+    ),
+    ("waiver", "waive[0]", "waive: [memory]"),
+    ("waiver", "waive[0]", "waive: [tensor-heads]"),
+]
+
+SOUND = [
+    ("",),
+    ("model: {maxLength: 40960}",),
+    ("model: {maxLength: 65536}, " + args("--hf-overrides.max_position_embeddings=65536"),),
+    (args("--block-size=128", "-O3", "--seed", "-1", "--max_num_batched_tokens", "8k"),),
+    (args("--block-size=64", "--no-enable-prefix-caching", "--no-enable-chunked-prefill"),),
+    (args("--block-size=1024", more="parallelism: {tensor: 2}"), HYBRID),
+    (args("--seed=1", "--seed", "1", "-cc.cudagraph_mode=FULL_DECODE_ONLY"),),
+    ("timeouts: {stallSeconds: 0}, " + args("--disable-log-stats"),),
+    (sizes("tensor: 16"),),
+    (sizes("tensor: 16, decodeContext: 2"),),
+    (sizes("tensor: 2, pipeline: 2", "prefill"),),
+    (sizes("tensor: 2") + ", " + sizes("data: 2, expert: true", "ffn"), LITE),
+    ("accelerator: A5, " + sizes("tensor: 16, expert: true"), "DeepSeek-R1"),
+    (f"model: {{draftUri: 'hf://a/b'}}, {args('--spec-method=eagle3', '--spec-tokens=2')}",),
+    ("prefill: {}, kvTransfer: {mode: D2D, connector: MooncakeD2RHConnectorV1}",),
+    ("prefill: {replicas: 3}, scaling: {minPrefillPerDecode: 1.5, maxPrefillPerDecode: 1.5}",),
+    ("decode: {args: null, dbo: {enabled: false, decodeTokenThreshold: 32}}",),
+    ("decode: {env: [{name: HF_TOKEN, valueFrom: {secretKeyRef: {name: a, key: b}}}]}",),
+    (env("HCCL_HOST_SOCKET_PORT_RANGE", "60000-60100"),),
+    (container("resources: {limits: {memory: 64Gi, cpu: 8}}, startupProbe: null"),),
+    (pod("volumes: [{name: shm, emptyDir: {medium: Memory}}], affinity: {nodeAffinity: null}"),),
+    (pod("tolerations: [{operator: Exists}], nodeSelector: {example.org/rack: '7'}", "router"),),
+    (f"ffn: {{}}, runtime: {{image: '{IMAGE}:v0.30.0rc2'}}",),
+]
+
+
+@pytest.mark.parametrize("case", BROKEN, ids=lambda case: case[0])
+def test_a_rule_finds_what_breaks_it(case):
+    rule, field, *given = case
+    verdict = judge(*given)
+    found = [finding for finding in verdict.findings if finding.rule == rule]
+    assert any(f.field.startswith(f"spec.{field}".rstrip(".")) for f in found), verdict.findings
+    assert all(finding.message and finding.fix for finding in found)
+    assert verdict.accepted == (topics.BY_ID[rule].severity == "warning"), verdict.errors
+
+
+@pytest.mark.parametrize("case", SOUND)
+def test_a_sound_spec_passes_and_renders(case):
+    verdict = judge(*case)
+    assert not verdict.errors
+    assert rendering.pods(verdict.spec)
+
+
+def test_every_rule_is_tested_and_documented_once():
+    assert {case[0] for case in BROKEN} | {"service-name", "no-weights"} == set(topics.BY_ID)
+    assert sum(map(len, topics.RULES.values())) == len(topics.BY_ID)
+    assert all(f"| `{rule}` |" in catalogue.markdown() for rule in topics.BY_ID)
+
+
+@pytest.mark.parametrize("name", ["", "Qwen", "8b", "a.b", "a" * 64, "a\n"])
+def test_a_name_must_suit_a_service(name):
+    assert rules(review(name, spec(), Site(), None).errors) == {"service-name"}
+
+
+def test_a_folder_without_weights_is_warned_of():
+    assert "no-weights" in rules(judge(has_weights=False).warnings)
+    assert "no-weights" not in rules(judge(args("--load-format=dummy"), has_weights=False).warnings)
+
+
+def test_modelslim_weights_need_their_description():
+    quantised = "model: {quantization: ascend}"
+    assert rules(judge(quantised, has_weights=True).errors) == {"quantization-mismatch"}
+    assert judge(quantised, has_weights=True, model_slim=ModelSlim()).accepted
+
+
+def test_a_second_instance_or_a_surge_keeps_the_service_up():
+    assert not judge("decode: {replicas: 2}").findings
+    assert not judge("rollout: {maxSurge: 1}").findings
+
+
+def test_all_findings_come_at_once_even_beside_schema_faults():
+    verdict = judge(
+        "accelerator: a2, kvTransfer: {}, decode: {paralelism: {tensor: 3}, args: [--port, 80]}"
+    )
+    expected = {"field-value", "unknown-field", "kv-needs-prefill", "tensor-heads", "args-owned"}
+    assert rules(verdict.errors) == expected
+    assert {"Write A2.", "Write parallelism."} <= {error.fix for error in verdict.errors}
+    assert verdict.spec is None
+
+
+def test_a_waiver_turns_only_its_own_rule_into_a_warning():
+    verdict = judge("waive: [memory-weights], " + args("--block-size=16"), "Qwen3-32B")
+    assert rules(verdict.errors) == {"block-size"}
+    assert "memory-weights" in rules(verdict.warnings)
+    assert "tensor-heads" in rules(judge("waive: [tensor-heads], " + sizes("tensor: 3")).errors)
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        *(args(word) for word in ("--api-key=s3cr3t", "--api-key s3cr3t", "--apikey=s3cr3t")),
+        args("--hf-token", "s3cr3t"),
+        env("MODELSCOPE_API_TOKEN", "s3cr3t"),
+        env("HF_TOKEN=s3cr3t", ""),
+        "model: {uri: 'https://me:s3cr3t@hub.example/a'}",
+    ],
+)
+def test_no_finding_repeats_a_secret(change):
+    verdict = judge(change)
+    assert verdict.errors
+    assert "s3cr3t" not in str(verdict.findings)
+
+
+def test_rules_that_need_the_model_wait_for_it():
+    unfit = spec(args("--block-size=16", more="parallelism: {data: 2, tensor: 3}"), BIG)
+    assert review("test", unfit, Site(), None).accepted

@@ -1,0 +1,414 @@
+"""Each example renders its recipe's flags and variables, but for what docs/recipes.md lists.
+
+The values here are the recipes' own, from vllm-ascend 0.30.0rc2 and afd-plugin.
+"""
+
+from dataclasses import dataclass, field
+
+import pytest
+
+from ascend_operator.facts import engine_args
+from tests.unit.plan import services
+
+# Where a process is and what it is called: the operator's to choose in every recipe.
+PLACEMENT_FLAGS = {
+    *("", "--host", "--port", "--data-parallel-address", "--data-parallel-rpc-port"),
+    *("--data-parallel-rank", "--enable-server-load-tracking"),
+}
+PLACEMENT_VARIABLES = {
+    *("ASCEND_RT_VISIBLE_DEVICES", "HCCL_IF_IP", "VLLM_HOST_IP", "PYTHONUNBUFFERED"),
+    *(
+        "GLOO_SOCKET_IFNAME",
+        "HCCL_SOCKET_IFNAME",
+        "TP_SOCKET_IFNAME",
+        "VLLM_ENGINE_READY_TIMEOUT_S",
+    ),
+}
+GRAPH = {"compilation_config": {"cudagraph_mode": "FULL_DECODE_ONLY"}}
+EAGER = {"enforce_eager": True}
+BASE = {"seed": 1024, "trust_remote_code": True, "enable_prefix_caching": False}
+MOE = BASE | {"enable_expert_parallel": True}
+QUANTISED = MOE | {"quantization": "ascend"}
+MTP = {"speculative_config": {"method": "deepseek_mtp", "num_speculative_tokens": 1}}
+NPU = {"HCCL_OP_EXPANSION_MODE": "AIV", "PYTORCH_NPU_ALLOC_CONF": "expandable_segments:True"}
+STEP = {"VLLM_EXECUTE_MODEL_TIMEOUT_SECONDS": 30000}
+SHELL = {"LD_PRELOAD": "jemalloc", "LD_LIBRARY_PATH": "mooncake"}
+
+
+@dataclass
+class Recipe:
+    flags: dict
+    variables: dict = field(default_factory=dict)
+    # Nodes, and engine processes on each.
+    shape: tuple = (1, 1)
+    # The names on which we differ. Each must be explained in the docs.
+    differences: tuple = ()
+
+
+def limits(length, tokens, sequences, memory):
+    names = ("max_model_len", "max_num_batched_tokens", "max_num_seqs", "gpu_memory_utilization")
+    return {
+        name: value
+        for name, value in zip(names, (length, tokens, sequences, memory), strict=True)
+        if value
+    }
+
+
+def threads(count):
+    return {"OMP_PROC_BIND": "false", "OMP_NUM_THREADS": count}
+
+
+def tuned(count, buffer):
+    return NPU | threads(count) | {"TASK_QUEUE_ENABLE": 1, "HCCL_BUFFSIZE": buffer}
+
+
+def options(**given):
+    return {"additional_config": given}
+
+
+def pair(prefill, decode, connector="MooncakeConnectorV1", **extra):
+    """Both roles' sizes and connector settings, from (data, tensor) of each."""
+    sides = {"prefill": prefill, "decode": decode}
+    extra |= {side: {"dp_size": data, "tp_size": tensor} for side, (data, tensor) in sides.items()}
+    return [
+        {
+            **({"data_parallel_size": data} if data > 1 else {}),
+            "tensor_parallel_size": tensor,
+            "kv_transfer_config": {
+                "kv_connector": connector,
+                "kv_role": role,
+                "kv_connector_extra_config": extra,
+            },
+        }
+        for role, (data, tensor) in (("kv_producer", prefill), ("kv_consumer", decode))
+    ]
+
+
+def qwen25_vl(*connector, **extra):
+    both = BASE | limits(40000, 40000, None, 0.9) | {"served_model_name": ["qwen25vl"]}
+    prefill, decode = pair((1, 1), (1, 1), *connector, **extra)
+    return {
+        "prefill": Recipe(both | prefill, threads(10), differences=("--enforce-eager",)),
+        "decode": Recipe(both | decode, threads(10), differences=("--compilation-config",)),
+    }
+
+
+def v2_lite():
+    both = EAGER | {"tensor_parallel_size": 1, "enable_expert_parallel": True} | options(afd={})
+    plugin = ("--additional-config", "VLLM_PLUGINS", "VLLM_USE_V2_MODEL_RUNNER")
+    plugin += ("--max-num-batched-tokens", "--max-num-seqs")
+    variables = {"VLLM_PLUGINS": "ascend,afd"}
+    return {
+        "decode": Recipe(both, variables, differences=(*plugin, "--worker-cls")),
+        "ffn": Recipe(both, variables, differences=plugin),
+    }
+
+
+def qwen3_vl():
+    both = MOE | limits(8192, 8192, 32, 0.9)
+    prefill, decode = pair((2, 8), (4, 4))
+    variables = tuned(1, 1024) | {"VLLM_USE_MODELSCOPE": "true"}
+    internal = ("--data-parallel-size-local", "VLLM_USE_MODELSCOPE")
+    return {
+        "prefill": Recipe(
+            both | prefill | {"data_parallel_size_local": 2},
+            variables,
+            (1, 2),
+            (*internal, "--enforce-eager"),
+        ),
+        "decode": Recipe(
+            both | decode | GRAPH | {"data_parallel_size_local": 4}, variables, (1, 4), internal
+        ),
+    }
+
+
+def qwen3():
+    prefill, decode = pair((2, 8), (32, 1), use_ascend_direct=True)
+    kernels = {"enable_npugraph_ex": True, "enable_static_kernel": True}
+    shared = {"enable_flashcomm1": True, "ascend_compilation_config": kernels}
+    balancing = {
+        "dynamic_eplb": True,
+        "expert_heat_collection_interval": 4000,
+        "algorithm_execution_interval": 200,
+        "num_redundant_experts": 0,
+    }
+    prefill |= (
+        limits(36864, 16384, 16, 0.9) | EAGER | {"enable_chunked_prefill": True} | options(**shared)
+    )
+    decode |= limits(36864, 4096, 15, 0.9) | options(
+        **shared, eplb_config=balancing, finegrained_tp_config={"lmhead_tensor_parallel_size": 8}
+    )
+    host = SHELL | {"VLLM_USE_MODELSCOPE": "true"}
+    variables, recording = NPU | STEP | host, {"DYNAMIC_EPLB": "true", "EXPERT_MAP_RECORD": "true"}
+    return {
+        "prefill": Recipe(
+            QUANTISED | prefill, variables | {"HCCL_BUFFSIZE": 256}, (1, 2), (*host,)
+        ),
+        "decode": Recipe(
+            QUANTISED | decode,
+            variables | recording | {"HCCL_BUFFSIZE": 1024},
+            (2, 16),
+            (*host, "--compilation-config"),
+        ),
+    }
+
+
+def deepseek_v31():
+    prefill, decode = pair((2, 8), (32, 1))
+    shared = {"recompute_scheduler_enable": True, "enable_mlapo": True}
+    prefill |= limits(40000, 8192, 8, 0.9) | EAGER | options(**shared, enable_shared_expert_dp=True)
+    decode |= (
+        limits(40000, 256, 40, 0.94)
+        | GRAPH
+        | options(
+            **shared,
+            multistream_overlap_shared_expert=True,
+            finegrained_tp_config={"lmhead_tensor_parallel_size": 8},
+        )
+    )
+    left_out = SHELL | {
+        "VLLM_USE_MODELSCOPE": "true",
+        "VLLM_USE_V1": 1,
+        "VLLM_RPC_TIMEOUT": 3600000,
+    }
+    variables = (
+        STEP
+        | left_out
+        | {
+            "HCCL_EXEC_TIMEOUT": 204,
+            "HCCL_CONNECT_TIMEOUT": 400,
+            "ASCEND_LOG_DEVICE_FLUSH_TIMEOUT": 0,
+        }
+    )
+    return {
+        "prefill": Recipe(
+            QUANTISED | MTP | prefill, variables | tuned(10, 256), (2, 2), (*left_out,)
+        ),
+        "decode": Recipe(
+            QUANTISED | MTP | decode, variables | tuned(10, 1200), (2, 16), (*left_out,)
+        ),
+    }
+
+
+def deepseek_r1():
+    prefill, decode = pair((2, 8), (32, 1))
+    both, old = QUANTISED | MTP | {"served_model_name": ["ds_r1"]}, {"VLLM_USE_V1": 1}
+    prefill |= limits(40000, 16384, 8, 0.9) | EAGER | options(enable_shared_expert_dp=True)
+    decode |= (
+        limits(40000, 256, 40, 0.94)
+        | GRAPH
+        | options(
+            recompute_scheduler_enable=True,
+            multistream_overlap_shared_expert=True,
+            finegrained_tp_config={"lmhead_tensor_parallel_size": 16},
+        )
+    )
+    return {
+        "prefill": Recipe(both | prefill, tuned(10, 256) | old, (2, 2), (*old,)),
+        "decode": Recipe(both | decode, tuned(10, 600) | old, (2, 16), (*old,)),
+    }
+
+
+def attention_and_ffn():
+    plugin = {
+        "enable_dbo": True,
+        "ubatch_size": 2,
+        "dbo_decode_token_threshold": 2,
+        "dbo_prefill_token_threshold": 12,
+    }
+    both = (
+        QUANTISED
+        | plugin
+        | GRAPH
+        | options(afd={})
+        | {
+            "tensor_parallel_size": 1,
+            "async_scheduling": True,
+            "tokenizer_mode": "deepseek_v32",
+            "reasoning_parser": "deepseek_v3",
+        }
+    )
+    differences = (
+        *(f"--{name.replace('_', '-')}" for name in plugin),
+        *("--additional-config", "--compilation-config", "--enforce-eager", "--tokenizer-mode"),
+        *("VLLM_PLUGINS", "VLLM_USE_V2_MODEL_RUNNER"),
+    )
+    variables = NPU | {"VLLM_PLUGINS": "ascend,afd"}
+    return {
+        "decode": Recipe(
+            both
+            | limits(18432, 28, 28, 0.93)
+            | {"data_parallel_size": 64, "data_parallel_size_local": 16},
+            variables | {"HCCL_BUFFSIZE": 512},
+            (4, 16),
+            (*differences, "--worker-cls", "--data-parallel-size-local"),
+        ),
+        "ffn": Recipe(
+            both | limits(18432, 112, 112, 0.93) | {"data_parallel_size": 16},
+            variables | {"HCCL_BUFFSIZE": 2048},
+            (1, 16),
+            (*differences, "--async-scheduling", "--reasoning-parser"),
+        ),
+    }
+
+
+def glm():
+    flags = limits(1024000, 16384, 32, 0.8) | {
+        "seed": 1024,
+        "served_model_name": ["glm-52"],
+        "api_server_count": 1,
+        "tensor_parallel_size": 16,
+        "decode_context_parallel_size": 16,
+        "cp_kv_cache_interleave_size": 128,
+        "compilation_config": {
+            "cudagraph_mode": "FULL_DECODE_ONLY",
+            "cudagraph_capture_sizes": [4, 16, 128],
+        },
+        "kv_cache_dtype": "int8",
+        "attention_config": {"indexer_kv_dtype": "int8"},
+        "speculative_config": {
+            "num_speculative_tokens": 3,
+            "method": "deepseek_mtp",
+            "enforce_eager": True,
+        },
+        "quantization": "ascend",
+        "enable_expert_parallel": True,
+        "safetensors_load_strategy": "prefetch",
+    }
+    flags |= options(
+        enable_flashcomm1=True,
+        enable_dsa_cp=True,
+        # The tutorial has fuse_muls_add one level up, where the engine refuses it.
+        ascend_compilation_config={
+            "enable_npugraph_ex": True,
+            "enable_static_kernel": False,
+            "fuse_muls_add": True,
+        },
+        multistream_overlap_shared_expert=True,
+        enable_mc2_hierarchy_comm=False,
+        enable_cpu_binding=True,
+        recompute_scheduler_enable=False,
+        weight_nz_mode=1,
+    )
+    return {
+        "decode": Recipe(flags, NPU | {"HCCL_BUFFSIZE": 768}, differences=("--api-server-count",))
+    }
+
+
+def kimi():
+    prefill, decode = pair((2, 8), (32, 1))
+    both = QUANTISED | {"served_model_name": ["kimi_k25"], "enable_auto_tool_choice": True}
+    both |= {"tool_call_parser": "kimi_k2", "reasoning_parser": "kimi_k2"}
+
+    def eagle(tokens):
+        draft = {"method": "eagle3", "model": "/models/draft/kimi-k2.5-eagle3"}
+        return {"speculative_config": draft | {"num_speculative_tokens": tokens}}
+
+    prefill |= limits(32768, 16384, 8, 0.8) | EAGER | eagle(1) | {"mm_encoder_tp_mode": "data"}
+    prefill |= options(recompute_scheduler_enable=True)
+    decode |= limits(32768, 256, 48, 0.95) | GRAPH | eagle(3)
+    decode |= options(
+        recompute_scheduler_enable=True, multistream_overlap_shared_expert=False, enable_mlapo=True
+    )
+    left_out = SHELL | {"VLLM_RPC_TIMEOUT": 3600000}
+    return {
+        "prefill": Recipe(both | prefill, tuned(1, 256) | STEP | left_out, (2, 2), (*left_out,)),
+        "decode": Recipe(both | decode, tuned(1, 1100) | STEP | left_out, (2, 16), (*left_out,)),
+    }
+
+
+def deepseek_v4():
+    prefill, decode = pair((4, 4), (16, 1), "MooncakeHybridConnector")
+    both = {
+        **{name: value for name, value in QUANTISED.items() if name != "enable_prefix_caching"},
+        **dict.fromkeys(("tokenizer_mode", "tool_call_parser", "reasoning_parser"), "deepseek_v4"),
+        "served_model_name": ["dsv4"],
+        "disable_hybrid_kv_cache_manager": False,
+        "model_loader_extra_config": {"enable_multithread_load": True, "num_threads": 128},
+        "speculative_config": {"num_speculative_tokens": 1, "method": "mtp", "enforce_eager": True},
+        "block_size": 32,
+        "attention_config": {"indexer_kv_dtype": "int8"},
+        "enable_auto_tool_choice": True,
+    }
+    prefill |= limits(1048576, 8192, 16, 0.9) | EAGER
+    prefill |= options(enable_cpu_binding=True, enable_shared_expert_dp=True, enable_dsa_cp=True)
+    decode |= limits(1048576, 120, 60, 0.9) | GRAPH | {"enable_prefix_caching": False}
+    decode |= options(
+        ascend_compilation_config={"enable_npugraph_ex": True, "enable_static_kernel": False},
+        enable_cpu_binding=True,
+        multistream_overlap_shared_expert=True,
+        recompute_scheduler_enable=True,
+    )
+    left_out = {"LD_PRELOAD": "jemalloc", "VLLM_RPC_TIMEOUT": 3600000}
+    variables = STEP | left_out | {"HCCL_EXEC_TIMEOUT": 204}
+    first = {"HCCL_CONNECT_TIMEOUT": 120, "VLLM_PREFIX_CACHE_RETENTION_INTERVAL": 4096}
+    return {
+        "prefill": Recipe(
+            both | prefill, variables | tuned(10, 2560) | first, (1, 4), (*left_out,)
+        ),
+        "decode": Recipe(
+            both | decode,
+            variables | tuned(10, 1024) | {"HCCL_CONNECT_TIMEOUT": 1200},
+            (1, 16),
+            (*left_out,),
+        ),
+    }
+
+
+RECIPES = {
+    "deepseek-r1-2p1d": deepseek_r1(),
+    "deepseek-r1-64a16f": attention_and_ffn(),
+    "deepseek-v2-lite-1a1f": v2_lite(),
+    "deepseek-v3.1-2p1d": deepseek_v31(),
+    "deepseek-v4-flash-1p1d": deepseek_v4(),
+    "glm-5.2-1m": glm(),
+    "kimi-k2.5-2p1d": kimi(),
+    "qwen2.5-vl-1p1d": qwen25_vl(),
+    "qwen2.5-vl-1p1d-d2h": qwen25_vl("MooncakeD2RHConnectorV1"),
+    "qwen3-235b": qwen3(),
+    "qwen3-vl-235b": qwen3_vl(),
+}
+
+
+def _rendered(process, recipe):
+    flags = engine_args.settings([word for word in process.command if word != "-m"])
+    if transfer := flags.get("--kv-transfer-config"):
+        del transfer["kv_port"]
+        for port in ("d2rh_zmq_port", "d2rh_scheduler_ready_port"):
+            transfer["kv_connector_extra_config"].pop(port, None)
+    if "served_model_name" not in recipe.flags:
+        flags.pop("--served-model-name", None)
+    placement = PLACEMENT_FLAGS | PLACEMENT_VARIABLES
+    found = flags | process.environment
+    return {k: v for k, v in found.items() if k not in placement and not k.startswith("AIS_")}
+
+
+@pytest.mark.parametrize("name", RECIPES)
+def test_an_example_renders_its_recipe(name):
+    path = services.EXAMPLES / f"{name}.yaml"
+    document, page = services.manifest(path), (services.ROOT / "docs/recipes.md").read_text()
+    verdict = services.judge(document["spec"])
+    assert not verdict.errors
+    assert len(path.read_text().splitlines()) <= 40
+    assert path.name in page
+    assert set(verdict.spec.engines()) == set(RECIPES[name])
+    for role, recipe in RECIPES[name].items():
+        wanted = {f"--{flag.replace('_', '-')}": value for flag, value in recipe.flags.items()}
+        wanted |= {variable: str(value) for variable, value in recipe.variables.items()}
+        pods = services.pods(verdict.spec, role)
+        instances = document["spec"][role].get("replicas", 1)
+        for pod in pods:
+            processes = services.launched(pod)
+            assert (instances * len(pods), len(processes)) == recipe.shape
+            ours = _rendered(processes[-1], recipe)
+            differing = {key for key in ours | wanted if ours.get(key) != wanted.get(key)}
+            assert differing == set(recipe.differences), role
+        assert [key for key in recipe.differences if f"`{key}`" not in page] == []
+
+
+def test_the_kthena_guides_deployment_is_refused_until_its_connector_flags_go():
+    spec = services.manifest(services.EXAMPLES / "refused/kthena-1p1d.yaml")["spec"]
+    assert [error.rule for error in services.judge(spec).errors] == ["args-owned"] * 2
+    for role in ("prefill", "decode"):
+        spec[role]["args"].pop()
+    assert services.judge(spec).accepted
