@@ -52,3 +52,5 @@ $(INSTALLED): pyproject.toml requirements/dev.txt
 	@$(BIN)/pip install --quiet --require-hashes --no-deps -r requirements/dev.txt
 	@$(BIN)/pip install --quiet --no-deps --no-build-isolation --editable .
 	@touch $@
+
+include images.mk

@@ -1,4 +1,4 @@
-"""`python -m ascend_runtime.launch [--termination-log FILE] ENGINE_COMMAND...`"""
+"""`python -m ascend_runtime.launch [--termination-log FILE] [--exec] ENGINE_COMMAND...`"""
 
 import argparse
 import os
@@ -8,7 +8,7 @@ import sys
 from pathlib import Path
 
 from ascend_runtime import contract
-from ascend_runtime.launch import drain, processes
+from ascend_runtime.launch import cann, drain, processes
 from ascend_runtime.launch.health import Health
 from ascend_runtime.launch.supervisor import Supervisor
 
@@ -41,11 +41,15 @@ def _fit_for_status(cause: str) -> str:
 def main() -> int:
     parser = argparse.ArgumentParser(prog="ascend_runtime.launch")
     parser.add_argument("--termination-log", type=Path, default=Path("/dev/termination-log"))
+    parser.add_argument("--exec", action="store_true", help="only set up CANN, then run it")
     parser.add_argument("command", nargs=argparse.REMAINDER)
     arguments = parser.parse_args()
     # A container's first process ignores signals that it has no handler for.
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
     try:
+        os.environ.update(cann.environment(os.environ))
+        if arguments.exec:
+            os.execvp(arguments.command[0], arguments.command)
         _run(arguments.command)
     except processes.LaunchError as error:
         message = _fit_for_status(str(error))

@@ -7,7 +7,11 @@ from ascend_sandbox.supply.software import Engine
 
 # A node mounts one writable folder here in every pod that holds a device.
 WINDOWS = "/run/ascend-windows"
+# A node mounts this file of the folder in /dev, as the Ascend container runtime does.
+MANAGER = "davinci_manager"
 _FILES = {
+    MANAGER: "",
+    "ascend_transport.so": "Stands for Mooncake's AscendDirectTransport. KV travels by TCP.\n",
     "torch_npu.py": "import torch  # Its entry point replaces this module with the emulator.\n",
     "emulated_npu-0.dist-info/METADATA": "Metadata-Version: 2.1\nName: emulated-npu\nVersion: 0\n",
     "emulated_npu-0.dist-info/entry_points.txt": (

@@ -7,7 +7,7 @@ import sys
 from dataclasses import dataclass
 from pathlib import Path
 
-from ascend_runtime import ops
+from ascend_runtime import ops, pins
 from ascend_sandbox.npu.settings import CHIPS
 from ascend_sandbox.supply import kernels
 from ascend_sandbox.supply.software import Engine
@@ -72,12 +72,22 @@ def _runtime_image(engine: Engine, chip: str) -> Image:
     return Image({str(engine.prefix): engine.prefix, **folders}, variables, uid=0)
 
 
+def _stock_image(engine: Engine, chip: str) -> Image:
+    """Upstream's image has neither our runtime nor our operators; the emulator is the node's."""
+    emulator = {f"{_CODE}/ascend_sandbox": package_folder("ascend_sandbox")}
+    variables = engine_variables(engine, chip) | _PATIENT_HUB | {"PYTHONPATH": _CODE}
+    return Image({str(engine.prefix): engine.prefix, **emulator}, variables, uid=0)
+
+
 def resolve(reference: str, engine: Engine) -> Image | None:
-    """Any registry and version of the project's two images; nothing else can be pulled."""
+    """From any registry: the project's two images, and upstream's of the pinned release."""
     name, _, tag = os.path.basename(reference.partition("@")[0]).partition(":")
     if name == "ascend-operator":
         return _operator_image()
     chip = tag.rpartition("-")[2].upper()
     if name == "ascend-runtime" and chip in CHIPS:
         return _runtime_image(engine, chip)
+    stock_tags = {f"v{pins.VLLM_ASCEND}": "A2", f"v{pins.VLLM_ASCEND}-a3": "A3"}
+    if name == "vllm-ascend" and tag in stock_tags:
+        return _stock_image(engine, stock_tags[tag])
     return None

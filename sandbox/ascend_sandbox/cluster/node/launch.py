@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from pathlib import Path
 
+from ascend_runtime import pins
 from ascend_runtime.kube import Object
 from ascend_sandbox.cluster import layout
 from ascend_sandbox.cluster.network import Host
@@ -11,7 +12,7 @@ from ascend_sandbox.cluster.node.references import References, expand
 from ascend_sandbox.cluster.node.volumes import Volumes
 from ascend_sandbox.isolation.container import Launch
 from ascend_sandbox.npu.settings import NOTICES_VARIABLE
-from ascend_sandbox.supply import driver, images
+from ascend_sandbox.supply import cache, driver, images
 
 TERMINATION_FILE = "termination-log"
 NOTICES_FILE = "notices"
@@ -56,7 +57,8 @@ def image_of(spec: Object, machine: Machine) -> images.Image:
     if image is None:
         raise NotYetError(
             "ErrImagePull",
-            f"The sandbox has only the images ascend-operator and ascend-runtime, not {spec['image']}",
+            "The sandbox has only the images ascend-operator, ascend-runtime and vllm-ascend "
+            f"v{pins.VLLM_ASCEND}, not {spec['image']}",
         )
     return image
 
@@ -98,11 +100,17 @@ async def prepare(spec: Object, devices: list[int], folder: Path, around: Surrou
     if devices:
         mounts += [
             (str(machine.driver), _DRIVER, True),
+            (str(machine.driver / driver.MANAGER), f"/dev/{driver.MANAGER}", True),
             (str(folder / NOTICES_FILE), _NOTICES, False),
         ]
         environment |= driver.variables(machine.engine, machine.chip.name, devices)
         environment[NOTICES_VARIABLE] = _NOTICES
         search_path.append(_DRIVER)
+        libraries = [declared.get("LD_LIBRARY_PATH"), _DRIVER]
+        environment["LD_LIBRARY_PATH"] = ":".join(filter(None, libraries))
+        # Finding what a model class supports costs each engine a second import of vLLM.
+        (model_classes := cache.root() / "vllm" / "modelinfos").mkdir(parents=True, exist_ok=True)
+        mounts.append((str(model_classes), "/root/.cache/vllm/modelinfos", False))
     environment["PYTHONPATH"] = ":".join(filter(None, search_path))
 
     return Launch(

@@ -1,0 +1,77 @@
+"""The Kubernetes objects that the gate creates."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from ascend_operator.api.base import API_VERSION, SERVICE_KIND, Object
+from ascend_operator.plan import engine, layout, ports
+from ascend_operator.qualify.backend import FILES_MOUNT, OUTPUT_MOUNT
+from ascend_operator.qualify.target import Target, bare_spec
+from ascend_operator.render import common, engine_pod
+from ascend_runtime import contract
+
+LABEL = f"{contract.GROUP}/qualify"
+
+
+def _object(api_version: str, kind: str, name: str, **body: object) -> Object:
+    metadata = {"name": name, "labels": {LABEL: "true"}}
+    return {"apiVersion": api_version, "kind": kind, "metadata": metadata, **body}
+
+
+def files(name: str, texts: dict[str, str]) -> Object:
+    return _object("v1", "ConfigMap", name, data=texts)
+
+
+def task_pod(
+    name: str, target: Target, command: Sequence[str], *, has_files: bool, output: Path | None
+) -> Object:
+    """An engine pod as the operator would place it, with another command and no model."""
+    spec = bare_spec(target.pool.accelerator, target.pool.name)
+    members = layout.instance(spec, "decode", target.pool)
+    resolved = engine.Resolved(name, spec, target.pool, target.image)
+    template = engine_pod.template(resolved, members[0], members, target.site)
+    pod_spec, (container,) = template["spec"], template["spec"]["containers"]
+    for field in ("ports", "startupProbe", "readinessProbe"):
+        del container[field]
+    del pod_spec["subdomain"]
+    pod_spec["terminationGracePeriodSeconds"] = 1
+    container["args"] = ["--exec", *command]
+    container["terminationMessagePolicy"] = "FallbackToLogsOnError"
+
+    volumes = [volume for volume in pod_spec["volumes"] if volume["name"] != "model"]
+    mounts = [mount for mount in container["volumeMounts"] if mount["name"] != "model"]
+    if has_files:
+        volumes.append({"name": "files", "configMap": {"name": name}})
+        mounts.append({"name": "files", "mountPath": FILES_MOUNT, "readOnly": True})
+    if output:
+        volumes.append({"name": "output", "hostPath": {"path": str(output), "type": "Directory"}})
+        mounts.append({"name": "output", "mountPath": OUTPUT_MOUNT})
+    pod_spec["volumes"], container["volumeMounts"] = volumes, mounts
+
+    pod = _object("v1", "Pod", name, spec=pod_spec)
+    pod["metadata"]["labels"] |= engine_pod.gang_labels(resolved)
+    if target.pool.volcano:
+        pod["metadata"]["annotations"] = engine_pod.gang_annotations(resolved, members)
+        if target.pool.queue:
+            pod["metadata"]["annotations"]["scheduling.volcano.sh/queue-name"] = target.pool.queue
+    return pod
+
+
+def service(name: str, target: Target, spec: Object) -> Object:
+    no_second_chances = {"repair": {"maxRestarts": 0}, "timeouts": {"drainSeconds": 0}}
+    return _object(
+        API_VERSION, SERVICE_KIND, name, spec=spec | target.placement() | no_second_chances
+    )
+
+
+def engine_access(name: str) -> Object:
+    """The service's own policy keeps out the API server, whose address no selector can name."""
+    http = [{"port": role.http} for role in ports.BY_ROLE.values()]
+    spec: Object = {
+        "podSelector": {"matchLabels": common.labels(name)},
+        "ingress": [{"ports": http}],
+    }
+    spec["podSelector"]["matchExpressions"] = [
+        {"key": contract.INSTANCE_LABEL, "operator": "Exists"}
+    ]
+    return _object("networking.k8s.io/v1", "NetworkPolicy", name, spec=spec)

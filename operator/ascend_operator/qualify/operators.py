@@ -1,0 +1,46 @@
+"""Step 1: the device's operators against plain torch."""
+
+from collections.abc import AsyncIterator
+from importlib import resources
+
+from ascend_operator.qualify.backend import FILES_MOUNT, Backend, GateError
+from ascend_operator.qualify.report import Check
+from ascend_runtime.device.description import results_in
+
+STEP = "operators"
+_MODULES = ("attention", "basic", "experts", "kv_cache", "rotary")
+# In place of the emulator's registry, so that nothing that registers an operator is sent.
+_REGISTRY = """\
+def models(namespace):
+    return lambda model: model
+
+
+def require(option, value, *modelled):
+    if value not in modelled:
+        raise ValueError(f"The reference does not model {option}={value!r}")
+"""
+
+
+def reference_files() -> dict[str, str]:
+    """The emulator's models of the operators, as a package of plain functions."""
+    folder = resources.files("ascend_sandbox") / "npu" / "operators"
+    sources = {f"{name}.py": (folder / f"{name}.py").read_text() for name in _MODULES}
+    return {
+        "registry.py": _REGISTRY,
+        **{
+            name: text.replace("from ascend_sandbox.npu.operators.", "from .")
+            for name, text in sources.items()
+        },
+    }
+
+
+async def run(backend: Backend) -> AsyncIterator[Check]:
+    command = ["python3", "-m", "ascend_runtime.device.operator_gate", FILES_MOUNT]
+    try:
+        results = results_in(await backend.run_pod(STEP, command, files=reference_files()))
+        if not results:
+            raise GateError("The pod reported no result.")
+    except GateError as error:
+        results = [{"name": "pod", "outcome": "failed", "detail": str(error)}]
+    for result in results:
+        yield Check(STEP, **result)

@@ -1,0 +1,38 @@
+"""Brings the launcher and the plugin into an engine image that is not ours."""
+
+import posixpath
+from typing import Final
+
+from ascend_operator.api.base import Object
+from ascend_operator.api.site import Site
+from ascend_operator.render import common
+
+CONTAINER: Final = "bring-launcher"
+_OUR_IMAGE = "ascend-runtime"
+_FOLDER = "/opt/ais-launcher"
+_VOLUME = "ais-launcher"
+
+
+def is_ours(image: str) -> bool:
+    return posixpath.basename(image.partition("@")[0]).partition(":")[0] == _OUR_IMAGE
+
+
+def bring_launcher(pod_spec: Object, site: Site) -> None:
+    (engine,) = pod_spec["containers"]
+    if is_ours(engine["image"]):
+        return
+    mount = {"name": _VOLUME, "mountPath": _FOLDER}
+    copier = {
+        "name": CONTAINER,
+        "image": site.operator_image,
+        "command": ["python3", "-m", "ascend_runtime.launch.export", _FOLDER],
+        "volumeMounts": [mount],
+        "resources": {"requests": {"cpu": "100m", "memory": "64Mi"}},
+        "securityContext": common.UNPRIVILEGED_POD | common.UNPRIVILEGED_CONTAINER,
+        "terminationMessagePolicy": "FallbackToLogsOnError",
+    }
+    pod_spec["initContainers"] = [copier]
+    pod_spec["volumes"].append({"name": _VOLUME, "emptyDir": {}})
+    engine["volumeMounts"].append({**mount, "readOnly": True})
+    # Setting PYTHONPATH in the pod instead would hide the image's, which has CANN's modules.
+    engine["command"] = ["python3", _FOLDER]
