@@ -8,13 +8,13 @@ fail() {
   exit 2
 }
 
-[ $# -eq 2 ] || fail "usage: build.sh SOC_VERSION OUT_DIR, as in: build.sh ascend910_9391 /opt/ais-ops"
+[ $# -eq 2 ] || fail "usage: build.sh SOC_VERSION OUT_DIR"
 soc=${1,,}
 case $soc in
   ascend910b?* | ascend910_93?*) ;;
-  *) fail "SOC_VERSION is '$1', but the operators are for A2 (ascend910b1...) and A3 (ascend910_9391...)." ;;
+  *) fail "SOC_VERSION is '$1': the operators are for A2 (ascend910b*) and A3 (ascend910_93*)." ;;
 esac
-[ -d "${ASCEND_HOME_PATH:-}" ] || fail "ASCEND_HOME_PATH is not a folder. Source CANN's set_env.sh first."
+[ -d "${ASCEND_HOME_PATH:-}" ] || fail "ASCEND_HOME_PATH is no folder. Source CANN's set_env.sh."
 
 work=$(mktemp -d)
 trap 'rm -rf "$work"' EXIT

@@ -43,12 +43,13 @@ LogitType TypeOf(const at::Tensor& logits) {
 }
 
 void TopKTopP(at::Tensor& logits, const at::Tensor& k, const at::Tensor& p) {
-  TORCH_CHECK_VALUE(logits.dim() == 2 && 1 <= logits.size(1) && logits.size(1) <= kLargestVocabulary,
-                    "logits must have shape [rows, 1 to ", kLargestVocabulary, "], not ",
-                    logits.sizes());
+  TORCH_CHECK_VALUE(
+      logits.dim() == 2 && 1 <= logits.size(1) && logits.size(1) <= kLargestVocabulary,
+      "logits must have shape [rows, 1 to ", kLargestVocabulary, "], not ", logits.sizes());
   const int64_t rows = logits.size(0), length = logits.size(1);
-  TORCH_CHECK_VALUE((length == 1 || logits.stride(1) == 1) && (rows < 2 || logits.stride(0) >= length),
-                    "logits must have dense rows that do not overlap; call contiguous() first");
+  TORCH_CHECK_VALUE(
+      (length == 1 || logits.stride(1) == 1) && (rows < 2 || logits.stride(0) >= length),
+      "logits must have dense rows that do not overlap; call contiguous() first");
   const Logits operand{logits.data_ptr(), TypeOf(logits), rows, logits.stride(0),
                        static_cast<int32_t>(length)};
   CheckVector(k, "k", at::kInt, rows);
@@ -72,8 +73,9 @@ Transfer Describe(const at::Tensor& rows, const at::Tensor& slot, const at::Tens
   const int64_t rowBytes = Word(rows.size(1) * rows.element_size(), "the bytes in a row");
   const int64_t bytes = Word(count, "count") * rowBytes;
   const int64_t room = std::min(slot.numel() - kSlotHeaderBytes, kLargestTransfer);
-  TORCH_CHECK_VALUE(bytes <= room, count, " rows take ", bytes, " bytes, and the slot has room for ",
-                    std::max<int64_t>(room, 0), "; send fewer rows, or use a larger window");
+  TORCH_CHECK_VALUE(bytes <= room, count, " rows take ", bytes,
+                    " bytes, and the slot has room for ", std::max<int64_t>(room, 0),
+                    "; send fewer rows, or use a larger window");
   CheckBeside(rows, rows, "rows");
   CheckBeside(rows, slot, "slot");
   CheckBeside(rows, status, "status");
@@ -107,7 +109,8 @@ void WindowPost(const at::Tensor& rows, at::Tensor& slot, const at::Tensor& stat
 void WindowCollect(at::Tensor& rows, const at::Tensor& slot, at::Tensor& status, int64_t sequence,
                    int64_t transaction, int64_t layer, int64_t slotName, double timeout) {
   TORCH_CHECK_VALUE(timeout > 0 && timeout <= kLongestWaitSeconds,
-                    "timeout must be over 0 and at most ", kLongestWaitSeconds, " s, not ", timeout);
+                    "timeout must be over 0 and at most ", kLongestWaitSeconds, " s, not ",
+                    timeout);
   const Transfer transfer =
       Describe(rows, slot, status, sequence, transaction, layer, CountRows(rows));
   const int32_t name = Word(slotName, "slot_name");

@@ -42,7 +42,8 @@ inline void Narrow(float value, half& out) {
   int bits = std::isnan(value) ? 0x7E00 : 0x7C00;
   if (magnitude < 65520.0f) {
     const int exponent = magnitude < 0x1p-14f ? -14 : std::ilogb(magnitude);
-    bits = ((exponent + 14) << 10) + static_cast<int>(std::rint(std::ldexp(magnitude, 10 - exponent)));
+    const float significand = std::rint(std::ldexp(magnitude, 10 - exponent));
+    bits = ((exponent + 14) << 10) + static_cast<int>(significand);
   }
   out.bits = static_cast<uint16_t>(bits | std::signbit(value) << 15);
 }

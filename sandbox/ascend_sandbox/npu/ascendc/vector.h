@@ -141,7 +141,8 @@ void Exp(const LocalTensor<T>& dst, const LocalTensor<T>& src, int32_t count) {
 }
 
 template <typename To, typename From>
-void Cast(const LocalTensor<To>& dst, const LocalTensor<From>& src, RoundMode mode, uint32_t count) {
+void Cast(const LocalTensor<To>& dst, const LocalTensor<From>& src, RoundMode mode,
+          uint32_t count) {
   constexpr bool widens = std::is_same_v<To, float> && model::kIsOneOf<From, half, bfloat16_t>;
   constexpr bool narrows = std::is_same_v<From, float> && model::kIsOneOf<To, half, bfloat16_t>;
   static_assert(widens || narrows, "Cast is modelled only between float and the 16-bit floats");
@@ -196,7 +197,7 @@ void Select(const LocalTensor<T>& dst, const LocalTensor<uint8_t>& mask, const L
 
 struct GatherMaskParams {
   GatherMaskParams(uint8_t blockStride, uint16_t repeats, uint16_t, uint8_t) {
-    if (blockStride != 1 || repeats != 1) model::Fault("GatherMask is modelled for one dense repeat");
+    if (blockStride != 1 || repeats != 1) model::Fault("GatherMask is modelled for one repeat");
   }
 };
 

@@ -40,7 +40,8 @@ class TopKTopP {
     if (!byK && !byP) return;
     floor_ = peak_ = -kLargestFinite;
     mass_ = 0.0f;
-    const float threshold = !byK ? Nucleus(p) : k <= kMostLeaders ? AmongFew(k, p) : AmongMany(k, p);
+    const float threshold =
+        !byK ? Nucleus(p) : k <= kMostLeaders ? AmongFew(k, p) : AmongMany(k, p);
     for (row_.Rewind(); row_.Next();) {
       math_.Keep(row_.Tile().values, row_.Tile(), CMPMODE::GE, threshold);
       row_.WriteBack();
