@@ -47,7 +47,7 @@ def _choice(arguments: argparse.Namespace, load: workload.Workload, scratch: Pat
     lists = {name: getattr(arguments, name) for name in ("steps", "modes", "connectors", "layouts")}
     is_small = any(str(scratch) in model["uri"] for model in (load.text_model, load.image_model))
     return gate.Choice(
-        **{name: list(dict.fromkeys(values)) for name, values in lists.items() if values},  # type: ignore[arg-type]
+        **{name: list(dict.fromkeys(values)) for name, values in lists.items() if values},
         problems=gsm8k.load(arguments.gsm8k, load) if arguments.gsm8k else (),
         small_models=scratch if is_small else None,
     )

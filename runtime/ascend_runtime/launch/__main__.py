@@ -8,7 +8,7 @@ import sys
 from pathlib import Path
 
 from ascend_runtime import contract
-from ascend_runtime.launch import cann, drain, processes
+from ascend_runtime.launch import cann, drain, preflight, processes
 from ascend_runtime.launch.health import Health
 from ascend_runtime.launch.supervisor import Supervisor
 
@@ -27,6 +27,7 @@ def _run(command: list[str]) -> None:
         contract.INSTANCE,
         contract.DRAIN_SECONDS,
     )
+    preflight.check(command, os.environ)
     health = Health(planned, int(port), float(stall))
     Supervisor(health, lambda: drain.wait(routers, instance, float(seconds))).run(planned)
 
