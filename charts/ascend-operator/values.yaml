@@ -28,7 +28,7 @@ readNodes: true
 # The namespace of the device plugin's fault reports. Empty turns acting on them off.
 deviceReportsNamespace: kube-system
 
-# Keeps each service's engine ports, which have no authentication, to its own pods.
+# Keeps engine ports and the routers' admin port, which have no authentication, within a service.
 networkPolicy: true
 # NetworkPolicy peers that may reach them as well, such as Prometheus.
 enginePeers: []

@@ -4,15 +4,19 @@ import contextlib
 import json
 import os
 import signal
+import ssl
 import subprocess
 import sys
 import time
+import urllib.request
 from pathlib import Path
 
 import psutil
 
 from ascend_operator.api.base import API_VERSION, SERVICE_KIND
 from ascend_runtime import contract
+from ascend_runtime.kube import path_of
+from ascend_sandbox.errors import SandboxError
 from ascend_sandbox.sandbox import NAMESPACE, Sandbox
 
 AISCTL = str(Path(sys.executable).with_name("aisctl"))
@@ -49,6 +53,10 @@ class Cluster:
     def __init__(self, sandbox):
         self.sandbox = sandbox
         self.values = {}
+        pki = sandbox.files.pki
+        self._server = json.loads(sandbox.files.kubeconfig.read_text())["clusters"][0]["cluster"]["server"]
+        self._tls = ssl.create_default_context(cafile=pki / "ca.crt")
+        self._tls.load_cert_chain(pki / "admin.crt", pki / "admin.key")
 
     @classmethod
     @contextlib.contextmanager
@@ -85,12 +93,26 @@ class Cluster:
     def edit(self, name, **spec):
         self.kubectl("patch", "ais", name, "--type=merge", "-p", json.dumps({"spec": spec}))
 
+    def _read(self, path):
+        """Polling through kubectl would cost more CPU than all that it watches."""
+        try:
+            with urllib.request.urlopen(self._server + path, context=self._tls, timeout=30) as reply:
+                return json.load(reply)
+        except OSError as error:
+            raise SandboxError(f"GET {path}: {error}") from error
+
     def get(self, *what):
-        found = json.loads(self.kubectl("get", *what, "-o", "json"))
+        if what[0] == "ais" and len(what) <= 2:
+            found = self._read(path_of(API_VERSION, SERVICE_KIND, "default", *what[1:]))
+        else:
+            found = json.loads(self.kubectl("get", *what, "-o", "json"))
         return found.get("items", found)
 
+    def labelled(self, selector, namespace="default"):
+        return self._read(f"{path_of('v1', 'Pod', namespace)}?labelSelector={selector}")["items"]
+
     def pods(self, service, selector=contract.INSTANCE_LABEL):
-        return self.get("pods", "-l", f"{contract.SERVICE_LABEL}={service},{selector}")
+        return self.labelled(f"{contract.SERVICE_LABEL}={service},{selector}")
 
     def role(self, service, role):
         return self.pods(service, f"{contract.ROLE_LABEL}={role}")
@@ -100,7 +122,7 @@ class Cluster:
         return {f"{record['role']}-{record['index']}": record for record in records}
 
     def operators(self):
-        return self.get("pods", "-n", NAMESPACE)
+        return self.labelled("", NAMESPACE)
 
     def describe(self, name):
         logs = self.sandbox.run("kubectl", "logs", "-n", NAMESPACE, "-l", "app.kubernetes.io/name", "--tail=25")

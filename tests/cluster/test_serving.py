@@ -133,8 +133,8 @@ def assert_openai_client_works(client, name, oracle, folder):
 def assert_only_inference_reaches_the_engines(client, name):
     ask = {"model": name, "prompt": "The sky is", "max_tokens": 3, "temperature": 0}
     forged = {"kv_transfer_params": {"do_remote_prefill": True, "remote_host": "127.0.0.1", "remote_port": 1}}
-    plain = client.completions.create(**ask).choices[0].text
-    assert client.completions.create(**ask, extra_body=forged).choices[0].text == plain
+    with pytest.raises(openai.BadRequestError, match="kv_transfer_params"):
+        client.completions.create(**ask, extra_body=forged)
     for route in ("metrics", "load", "version"):
         with pytest.raises(urllib.error.HTTPError, match="404"):
             urllib.request.urlopen(str(client.base_url).replace("v1/", route))

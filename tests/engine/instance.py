@@ -11,6 +11,7 @@ import os
 import signal
 import sys
 import tempfile
+import traceback
 import uuid
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -124,7 +125,13 @@ def _serve_engine(arguments, pipe):
             pipe.send(await getattr(engine, call[0])(*call[1:]))
         engine.llm.shutdown()
 
-    asyncio.run(serve())
+    try:
+        asyncio.new_event_loop().run_until_complete(serve())
+    except Exception:
+        # An ordinary exit would wait for the engine's processes.
+        traceback.print_exc()
+        return 1
+    return 0
 
 
 class Processes:

@@ -85,7 +85,8 @@ def shows_without(fix, work, requests):
 
 def serve_fixture(model, name):
     @pytest.fixture(scope="class")
-    def work(_self, oracle):
+    @staticmethod
+    def work(oracle):
         with serving(Layout(model, **LAYOUTS[name]), oracle) as running:
             yield running
 

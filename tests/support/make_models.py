@@ -49,6 +49,8 @@ def text_configs():
             topk_method="noaux_tc",
             scoring_func="sigmoid",
             q_lora_rank=32,
+            # The published 2.5 would magnify MLA's bfloat16 rounding past the tests' tolerance.
+            routed_scaling_factor=1.0,
             **mla(),
             **EXPERTS,
             **SHAPE,
@@ -72,11 +74,11 @@ def mla():
 
 
 def word_tokenizer():
-    from tokenizers import Tokenizer, models, pre_tokenizers
+    from tokenizers import AddedToken, Tokenizer, models, pre_tokenizers
 
     words = Tokenizer(models.WordLevel({f"w{i}": i for i in range(SHAPE["vocab_size"])}, "w0"))
     words.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
-    return transformers.PreTrainedTokenizerFast(tokenizer_object=words, eos_token="w2")
+    return transformers.PreTrainedTokenizerFast(tokenizer_object=words, eos_token=AddedToken("w2", single_word=True))
 
 
 def save_text_model(config, folder):

@@ -86,15 +86,20 @@ def _services(service: str, spec: Spec) -> list[Object]:
     ]
 
 
-def _network_policy(service: str, site: Site) -> Object:
-    """Engine ports have no authentication, and some are chosen at random."""
+def _network_policies(service: str, site: Site) -> list[Object]:
+    """Engine ports and the routers' admin port have no authentication."""
     own = {"matchLabels": common.labels(service)}
-    spec = {
-        "podSelector": {**own, "matchExpressions": [_ENGINE_PODS]},
-        "policyTypes": ["Ingress"],
-        "ingress": [{"from": [{"podSelector": own}, *site.engine_peers]}],
+    inside = {"from": [{"podSelector": own}, *site.engine_peers]}
+    # Some engine ports are chosen at random, so none is singled out.
+    engines = {"podSelector": {**own, "matchExpressions": [_ENGINE_PODS]}, "ingress": [inside]}
+    routers = {
+        "podSelector": {"matchLabels": common.labels(service, "router")},
+        "ingress": [inside, {"ports": [{"port": ports.ROUTER_HTTP}]}],
     }
-    return _object("networking.k8s.io/v1", "NetworkPolicy", names.peers(service), spec=spec)
+    return [
+        _object("networking.k8s.io/v1", "NetworkPolicy", name, spec={**spec, "policyTypes": ["Ingress"]})
+        for name, spec in ((names.peers(service), engines), (names.router(service), routers))
+    ]
 
 
 def objects(service: str, spec: Spec, site: Site) -> list[Object]:
@@ -106,7 +111,7 @@ def objects(service: str, spec: Spec, site: Site) -> list[Object]:
         "template": _router_pod(service, spec, site),
     }
     return [
-        *([_network_policy(service, site)] if site.network_policy else []),
+        *(_network_policies(service, site) if site.network_policy else []),
         *_services(service, spec),
         _object("v1", "ServiceAccount", name),
         _object(

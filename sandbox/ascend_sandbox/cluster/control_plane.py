@@ -48,8 +48,8 @@ def _flags(files: layout.Layout) -> dict[str, dict[str, object]]:
             "root-ca-file": pki / "ca.crt",
             "flex-volume-plugin-dir": files.data / "flex",
             "node-monitor-grace-period": "30s",
-            "kube-api-qps": 500,
-            "kube-api-burst": 500,
+            "kube-api-qps": 5000,
+            "kube-api-burst": 5000,
         },
         "kube-scheduler": dict(client),
     }

@@ -6,6 +6,9 @@ of a pod that holds a device and can never shadow the real package elsewhere.
 """
 
 import functools
+import gc
+
+_OBJECTS_PER_COLLECTION = 100_000
 
 
 @functools.cache
@@ -22,6 +25,8 @@ def activate() -> None:
         triton_interpreter,
     )
 
+    # Starting an engine is mostly imports, a good part of which goes on collecting no garbage.
+    gc.set_threshold(_OBJECTS_PER_COLLECTION)
     torch_npu = modules.install()
     device.install()
     tensors.install()

@@ -36,7 +36,8 @@ def _untouched_zeros(args: tuple[Any, ...], options: dict[str, Any]) -> Any:
         return None
     shape = args[0] if isinstance(args[0], (tuple, list)) else args
     dtype = options.get("dtype") or torch.get_default_dtype()
-    size = math.prod(shape) * dtype.itemsize
+    # torch also takes Python's own types, for small masks.
+    size = math.prod(shape) * dtype.itemsize if isinstance(dtype, torch.dtype) else 0
     if size < _LAZY_BYTES:
         return None
     pages = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)

@@ -87,6 +87,7 @@ async def start_node(
         free_devices=set(range(CHIPS[chip].devices_per_node)),
     )
     driver.write(machine.driver)
+    machine.windows.mkdir(exist_ok=True)
     (machine.own_files / "etc").mkdir(parents=True)
     (machine.own_files / "etc/hccn.conf").write_text(
         "".join(f"address_{device}={address}\n" for device in sorted(machine.free_devices))

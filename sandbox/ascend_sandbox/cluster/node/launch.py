@@ -102,6 +102,7 @@ async def prepare(spec: Object, devices: list[int], folder: Path, around: Surrou
             (str(machine.driver), _DRIVER, True),
             (str(machine.driver / driver.MANAGER), f"/dev/{driver.MANAGER}", True),
             (str(folder / NOTICES_FILE), _NOTICES, False),
+            (str(machine.windows), driver.WINDOWS, False),
         ]
         environment |= driver.variables(machine.engine, machine.chip.name, devices)
         environment[NOTICES_VARIABLE] = _NOTICES

@@ -54,6 +54,11 @@ class Machine:
     def driver(self) -> Path:
         return self.folder / "driver"
 
+    @property
+    def windows(self) -> Path:
+        """HCCL windows, which devices of every node can map."""
+        return self.folder.parent / "windows"
+
     async def event(self, pod: Object, kind: str, reason: str, message: str) -> None:
         about = {key: pod["metadata"][key] for key in ("name", "namespace", "uid")}
         event = {

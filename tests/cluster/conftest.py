@@ -1,0 +1,24 @@
+import pytest
+
+from ascend_sandbox.cluster.layout import Settings
+from tests.cluster.cluster import Cluster, until
+from tests.support import shapes
+
+
+@pytest.fixture(scope="session")
+def admitting_cluster(tmp_path_factory):
+    """Its nodes report serving pods as ready without running them. Inspection pods do run."""
+    models = tmp_path_factory.mktemp("models")
+    shapes.write_all(models)
+    with Cluster.running("admitting", Settings(nodes=("A2",) * 2 + ("A3",) * 6, admit_only=True)) as running:
+        running.install(pools={"small": {"accelerator": "A2", "devicesPerNode": 1}})
+        running.provide_models(models)
+        running.models = models
+        yield running
+
+
+@pytest.fixture
+def cluster(admitting_cluster):
+    yield admitting_cluster
+    admitting_cluster.kubectl("delete", "ais", "--all", "--all-namespaces")
+    until(lambda: not admitting_cluster.labelled("ascend-inference.dev/service"))

@@ -1,0 +1,220 @@
+"""Changes, repair and scaling on a real API server, with nodes that only admit pods."""
+
+import json
+import re
+import signal
+from pathlib import Path
+
+import pytest
+
+from ascend_runtime import contract
+from ascend_sandbox.sandbox import NAMESPACE, bundled
+from tests.cluster.cluster import condition, label, manifest, uids, until
+
+SERVICE = {
+    "accelerator": "A2",
+    "model": {"uri": "pvc://models/Qwen3-8B", "maxLength": 4096},
+    "prefill": {"replicas": 2},
+    "decode": {"replicas": 2},
+    "ffn": {},
+}
+SCALABLE = SERVICE | {"prefill": {}, "decode": {}}
+OWNED = "pods,services,deployments,serviceaccounts,roles,rolebindings,networkpolicies,pdb,controllerrevisions,air"
+
+
+def start(cluster, spec=SERVICE, name="chat"):
+    cluster.apply(manifest(name, spec))
+    cluster.settle(name)
+    return cluster.pods(name)
+
+
+def restarts(cluster, name="chat"):
+    return {instance: record["restarts"] for instance, record in cluster.instances(name).items()}
+
+
+def replaced(cluster, before):
+    now = uids(cluster.pods("chat"))
+    return {label(pod, "instance") for pod in before if pod["metadata"]["uid"] not in now}
+
+
+def fail(cluster, pod, message):
+    (container,) = pod["status"]["containerStatuses"]
+    ended = container | {"ready": False, "state": {"terminated": {"exitCode": 1, "message": message}}}
+    patch = {"status": {"phase": "Failed", "containerStatuses": [ended]}}
+    cluster.kubectl("patch", "pod", pod["metadata"]["name"], "--subresource=status", "--type=merge", "-p", json.dumps(patch))
+
+
+def test_status_events_columns_and_deletion(cluster):
+    start(cluster)
+    assert cluster.kubectl("get", "ais", "--no-headers").split()[:6] == ["chat", "True", "True", "2/2", "2/2", "Serving"]
+    assert {"Accepted", "Ready"} <= {e["reason"] for e in cluster.get("events", "--field-selector=involvedObject.name=chat")}
+    tree = cluster.kubectl("ais", "status", "chat")
+    assert "decode-1: Ready" in tree and "chat-ffn-1-e4-0 on a2-" in tree
+    assert "It has: chat" in cluster.aisctl("status", "caht").stderr
+    assert len({item["kind"] for item in cluster.get(OWNED, "-l", contract.SERVICE_LABEL)}) == len(OWNED.split(","))
+    cluster.delete("chat")
+    until(lambda: not cluster.get(OWNED, "-l", contract.SERVICE_LABEL))
+
+
+def test_diff_foretells_which_role_a_change_replaces(cluster):
+    before = start(cluster)
+    changed = manifest("chat", SERVICE | {"ffn": {"env": [{"name": "HCCL_BUFFSIZE", "value": "2048"}]}, "router": {"replicas": 2}})
+    assert cluster.aisctl("diff", "-", stdin=json.dumps(manifest("chat", SERVICE))).stdout.endswith("no change\n")
+    assert cluster.aisctl("diff", "-", stdin=json.dumps(changed)).stdout.splitlines()[1:] == [
+        "  decode: 2 instances replaced, for spec.ffn.env[HCCL_BUFFSIZE]",
+        "  in place, restarting nothing: spec.router.replicas",
+    ]
+    cluster.apply(changed)
+    cluster.settle("chat")
+    assert replaced(cluster, before) == {"decode-0", "decode-1"}
+    until(lambda: len(cluster.role("chat", "router")) == 2)
+
+
+def test_bad_image_stalls_with_its_cause_and_its_correction_rolls_out(cluster):
+    before = start(cluster)
+    cluster.edit("chat", runtime={"image": "no-such-image:1"})
+    assert "ErrImagePull" in cluster.wait("chat", "Progressing", "Stalled")["message"]
+    assert len(replaced(cluster, before)) == 2
+    assert condition(cluster.get("ais", "chat"), "Ready")["reason"] == "Degraded"
+    cluster.edit("chat", runtime={"image": "ascend-runtime:0.1.1-a2"})
+    cluster.settle("chat")
+
+
+def test_pause_restart_and_suspend(cluster):
+    before = start(cluster)
+    cluster.edit("chat", rollout={"paused": True}, model={"maxLength": 2048})
+    cluster.wait("chat", "Progressing", "Paused")
+    assert cluster.aisctl("restart", "chat", "decode-1").returncode == 0
+    until(lambda: cluster.instances("chat")["decode-1"]["restarts"] == 1)
+    assert replaced(cluster, before) <= {"decode-1"}
+    cluster.edit("chat", suspend=True)
+    cluster.wait("chat", "Ready", "Suspended")
+    until(lambda: not cluster.pods("chat"))
+    cluster.edit("chat", suspend=False, rollout={"paused": False})
+    cluster.settle("chat")
+
+
+def test_failure_while_the_operator_is_down_restarts_the_instance_once(cluster):
+    before = start(cluster)
+    cluster.scale_operator(0)
+    fail(cluster, cluster.role("chat", "ffn")[0], "ffn rank 0 was killed by SIGKILL")
+    cluster.scale_operator(2)
+    until(lambda: replaced(cluster, before))
+    cluster.settle("chat")
+    assert restarts(cluster) == {"prefill-0": 0, "prefill-1": 0, "decode-0": 1, "decode-1": 0}
+    assert len(uids(before) - uids(cluster.pods("chat"))) == 2
+    assert "killed by SIGKILL" in cluster.aisctl("status", "chat").stdout
+
+
+def test_cap_keeps_the_failed_instance(cluster):
+    before = start(cluster, SCALABLE | {"repair": {"maxRestarts": 0}})
+    fail(cluster, cluster.role("chat", "decode")[0], "NPU out of memory")
+    assert "kept for inspection" in cluster.wait("chat", "Ready", "OutOfMemory")["message"]
+    assert not replaced(cluster, before)
+
+
+def test_device_fault_restarts_its_holder(cluster):
+    start(cluster)
+    pod = cluster.role("chat", "ffn")[1]
+    fault = {"npu_name": pod["metadata"]["annotations"]["huawei.com/AscendReal"], "fault_code": "80E01801", "fault_handling": "SeparateNPU"}
+    report = {"DeviceInfo": {"DeviceList": {"huawei.com/Ascend910-Fault": json.dumps([fault])}}}
+    where = ("-n", "kube-system", "configmap", f"mindx-dl-deviceinfo-{pod['spec']['nodeName']}")
+    cluster.kubectl("create", *where, f"--from-literal=DeviceInfoCfg={json.dumps(report)}")
+    cause = until(lambda: cluster.instances("chat")["decode-1"].get("lastFailure"))
+    cluster.kubectl("delete", *where)
+    assert "80E01801 (SeparateNPU)" in cause
+    assert {name for name, count in restarts(cluster).items() if count} == {"decode-1"}
+
+
+def test_budget_counts_instances(cluster):
+    start(cluster)
+    until(lambda: cluster.get("pdb", "chat-decode")["status"]["disruptionsAllowed"] == 1)
+    cluster.scale_operator(0)
+    try:
+        assert cluster.evict(cluster.role("chat", "ffn")[0]).returncode == 0
+        assert "disruption budget" in cluster.evict(cluster.role("chat", "decode")[1]).stderr
+    finally:
+        cluster.scale_operator(2)
+    until(lambda: restarts(cluster)["decode-0"] == 1)
+
+
+def test_kubectl_scale_and_an_hpa_drive_roles_within_their_ratio(cluster):
+    start(cluster, SCALABLE | {"scaling": {"minPrefillPerDecode": 0.5}})
+
+    def counts():
+        status = cluster.get("ais", "chat")["status"]
+        return status["prefill"], status["decode"]
+
+    cluster.kubectl("scale", "air/chat-decode", "--replicas=3")
+    until(lambda: counts() == ("2/2", "3/3"))
+    cluster.kubectl("autoscale", "air/chat-prefill", "--min=4", "--max=4")
+    until(lambda: counts() == ("4/4", "3/3"))
+    cluster.kubectl("delete", "hpa", "chat-prefill")
+    selector = cluster.get("air", "chat-decode")["status"]["selector"]
+    assert len(cluster.get("pods", "-l", selector)) == 3
+    cluster.edit("chat", decode={"replicas": 2})
+    until(lambda: cluster.get("air", "chat-decode")["spec"]["replicas"] == 2 and counts()[1] == "2/2")
+
+
+def test_half_placed_rivals_do_not_hold_each_others_devices(cluster):
+    # Each needs 12 of the 16 A2 devices. Each is given 8 while the scheduler is held back.
+    decode = {"parallelism": {"data": 12, "expert": True}}
+    spec = {"accelerator": "A2", "pool": "small", "model": {"uri": "pvc://models/DeepSeek-V2-Lite", "maxLength": 1024}, "decode": decode}
+    for name in ("one", "two"):
+        cluster.apply(manifest(name, spec | {"repair": {"placementSeconds": 2}, "suspend": True}))
+        cluster.wait(name, "Ready", "Suspended")
+    cluster.kubectl("cordon", "a2-1")
+    cluster.edit("one", suspend=False)
+    until(lambda: sum("nodeName" in pod["spec"] for pod in cluster.pods("one")) == 8)
+    cluster.kill("kube-scheduler", number=signal.SIGSTOP)
+    try:
+        cluster.kubectl("uncordon", "a2-1")
+        cluster.edit("two", suspend=False)
+        for pod in until(lambda: len(found := cluster.pods("two")) == 12 and found)[:8]:
+            binding = {"apiVersion": "v1", "kind": "Binding", "metadata": {"name": pod["metadata"]["name"]}, "target": {"name": "a2-1"}}
+            cluster.kubectl("create", "-f", "-", stdin=json.dumps(binding))
+    finally:
+        cluster.kill("kube-scheduler", number=signal.SIGCONT)
+    until(lambda: any(condition(s, "Ready").get("status") == "True" for s in cluster.get("ais")))
+    assert any("gave its devices back" in cluster.instances(name)["decode-0"].get("lastFailure", "") for name in ("one", "two"))
+
+
+def test_topology_key_keeps_a_service_in_one_domain(cluster):
+    pods = start(cluster, SERVICE | {"accelerator": "A3", "topologyKey": "kubernetes.io/hostname"})
+    assert len({pod["spec"]["nodeName"] for pod in pods}) == 1
+
+
+def test_what_the_cluster_cannot_place_is_said(cluster):
+    cluster.apply(manifest("elsewhere", SCALABLE | {"accelerator": "A5"}))
+    assert "no node has accelerator=huawei-npu" in cluster.wait("elsewhere", "Ready", "NoNodeFits")["message"]
+    cluster.apply(manifest("many", SERVICE | {"decode": {"replicas": 0}, "prefill": {"replicas": 17}}))
+    assert "Insufficient huawei.com/Ascend910" in cluster.wait("many", "Ready", "Unschedulable")["message"]
+
+
+@pytest.mark.parametrize("reason", ["PodSecurity", "QuotaExceeded", "RouterBlocked"])
+def test_what_the_cluster_refuses_is_said_and_retried(cluster, reason):
+    block, lift = {
+        "PodSecurity": ("label ns default pod-security.kubernetes.io/enforce=baseline", "label ns default pod-security.kubernetes.io/enforce-"),
+        "QuotaExceeded": ("create quota npus --hard=requests.huawei.com/Ascend910=0", "delete quota npus"),
+        "RouterBlocked": ("create service clusterip chat --tcp=80", "delete service chat"),
+    }[reason]
+    cluster.kubectl(*block.split())
+    try:
+        cluster.apply(manifest("chat", SCALABLE))
+        cluster.wait("chat", "Ready", reason)
+    finally:
+        cluster.kubectl(*lift.split())
+    cluster.settle("chat")
+
+
+def test_monitoring_reads_only_metrics_that_exist(cluster):
+    from ascend_runtime.afd.metrics import Metrics
+
+    start(cluster, SCALABLE)
+    exported = {name.partition("{")[0] for pod in cluster.operators() for name in cluster.metrics(pod, 8080, NAMESPACE)}
+    exported |= {sample.name for family in Metrics("ffn", 0).collect() for sample in family.samples}
+    documented = Path(bundled("docs/router.md")).read_text()
+    texts = [bundled(name).read_text() for name in ("charts/ascend-operator/files/alerts.yaml", "charts/ascend-operator/files/dashboard.json", "examples/keda.yaml")]
+    used = set(re.findall(r"ais_(?:router|operator|service|afd|instance_)\w+", "".join(texts)))
+    assert len(used) > 8
+    assert {name for name in used - exported if name.removesuffix("_bucket").removeprefix("ais_router_") not in documented} == set()

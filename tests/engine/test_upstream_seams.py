@@ -1,0 +1,138 @@
+"""Each test fails once upstream no longer needs the `compat` file that it is named for.
+
+The five fixes for silent faults are tested in `test_dbo.py`, by taking each one out.
+"""
+
+import threading
+from types import SimpleNamespace
+
+import pytest
+from vllm.engine.arg_utils import EngineArgs
+from vllm.platforms import current_platform
+
+from tests.engine.instance import Processes, Request, engine_arguments
+from tests.engine.stars import run_members
+from tests.engine.workloads import Workloads
+from tests.support import models
+
+MODEL = models.folder() / "qwen3-moe"
+
+
+def test_process_group():
+    with pytest.raises(NotImplementedError):
+        current_platform.stateless_init_device_torch_dist_pg("hccl", None, 0, 1, None)
+
+
+def test_micro_batch_index():
+    from vllm_ascend.worker.v2.model_states.default import AscendModelState
+
+    with pytest.raises(AssertionError, match="DBO is not supported"):
+        AscendModelState.prepare_attn(*[None] * 7, ubatch_idx=1)
+
+
+def test_sm_control():
+    from vllm.v1.worker.ubatch_utils import create_sm_control_context
+
+    with pytest.raises(AssertionError, match="CUDA"):
+        create_sm_control_context(SimpleNamespace(enable_expert_parallel=False))
+
+
+def test_step_dispatch():
+    from vllm.v1.worker.gpu.dp_utils import dispatch_cg_and_sync_dp
+
+    asked = SimpleNamespace(use_ubatching=True, enable_dbo=True, dbo_decode_token_threshold=2, dbo_prefill_token_threshold=2)
+    batch, _ = dispatch_cg_and_sync_dp(None, 4, 999, None, 1, 0, need_eager=True, parallel_config=asked, allow_ubatching=True)
+    assert batch.num_ubatches == 1
+
+
+def test_dbo_switch():
+    def configure():
+        arguments = EngineArgs(**engine_arguments(MODEL, enable_dbo=True))
+        return arguments.create_engine_config().parallel_config.enable_dbo
+
+    assert run_members(configure) == [False]
+
+
+def upstream_runner():
+    from vllm.v1.worker.gpu.ubatch_utils import UBatchRunner
+
+    runner = UBatchRunner.__new__(UBatchRunner)
+    runner.parallel_config = SimpleNamespace(data_parallel_size=2, data_parallel_rank=0, is_moe_model=True)
+    compilation = SimpleNamespace(fast_moe_cold_start=False, static_forward_context={})
+    runner.vllm_config = SimpleNamespace(compilation_config=compilation)
+    slices = [SimpleNamespace(num_tokens=1, token_slice=slice(n, n + 1)) for n in range(2)]
+    return runner, slices, runner._make_forward_contexts(slices, [{}, {}], [{}, {}], [None, None])
+
+
+def test_forward_context():
+    assert [context.additional_kwargs for context in upstream_runner()[2]] == [{}, {}]
+
+
+def test_sibling_abort():
+    def is_left_parked():
+        import contextlib
+
+        import torch
+        from vllm.utils.torch_utils import current_stream
+        from vllm.v1.worker import ubatching
+
+        runner, slices, contexts = upstream_runner()
+        runner.num_ubatches, runner.device, runner.comm_stream = 2, torch.device("npu:0"), current_stream()
+        runner.sm_control, runner.ready_barrier = contextlib.nullcontext(), threading.Barrier(3)
+        yields = []
+
+        def model(positions):
+            if ubatching.dbo_current_ubatch_id() == 0:
+                raise ZeroDivisionError
+            yields.append("parking")
+            ubatching.dbo_yield()
+
+        arguments = model, {"positions": torch.arange(2)}, SimpleNamespace(slices=slices, forward_contexts=contexts)
+        step = threading.Thread(target=runner.run, args=arguments, daemon=True)
+        step.start()
+        step.join(3)
+        return yields, step.is_alive()
+
+    assert run_members(is_left_parked) == [(["parking"], True)]
+
+
+def test_skipped_modules():
+    import inspect
+
+    from vllm.model_executor.models.qwen3_moe import Qwen3MoeDecoderLayer
+
+    # A new parameter may be the way to leave half of a layer out.
+    assert list(inspect.signature(Qwen3MoeDecoderLayer.__init__).parameters)[1:] == ["vllm_config", "prefix", "is_fused_checkpoint_transposed"]
+
+
+class Onlooker:
+    def ours_and_runner(self):
+        import sys
+
+        from vllm.v1.worker.gpu import model_runner, ubatch_utils
+
+        seams = model_runner.dispatch_cg_and_sync_dp, ubatch_utils.create_sm_control_context
+        patched = [seam.__module__ for seam in seams if seam.__module__.startswith("ascend_runtime")]
+        model = self.get_model()
+        patched += [type(m).__name__ for m in model.modules() if "Elsewhere" in type(m).__name__]
+        patched += [name for name in sys.modules if name.startswith("ascend_runtime.dbo.model")]
+        return patched, type(self).__module__, type(self.model_runner).__module__
+
+
+@pytest.mark.parametrize(("v2", "runner"), [("0", "model_runner_v1"), ("1", "v2.model_runner")])
+def test_without_an_ffn_role_both_runners_are_upstreams_and_right(v2, runner, oracle):
+    with Processes() as plain:
+        arguments = engine_arguments(MODEL, worker_extension_cls=f"{__name__}.Onlooker")
+        plain.start_engine(arguments, {"VLLM_USE_V2_MODEL_RUNNER": v2})
+        work = Workloads(plain.wait_until_started(), MODEL, oracle, seed=2)
+        requests: list[Request] = [work.request(length) for length in (5, 400, 23)]
+        assert work.wrong(requests, plain.generate(requests)) == []
+        assert plain.rpc("ours_and_runner") == [[[], "vllm_ascend.worker.worker", f"vllm_ascend.worker.{runner}"]]
+
+
+def test_installing_the_package_registers_no_vllm_plugin():
+    import tomllib
+    from pathlib import Path
+
+    project = tomllib.loads((Path(__file__).parents[2] / "pyproject.toml").read_text())["project"]
+    assert "entry-points" not in project

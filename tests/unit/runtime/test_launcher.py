@@ -1,0 +1,123 @@
+"""The launcher's planning and supervision, around small scripted processes."""
+
+import os
+import signal
+import socket
+import subprocess
+import sys
+
+import pytest
+
+from ascend_runtime import contract
+from ascend_runtime.launch import processes
+from ascend_runtime.launch.causes import CauseFinder
+
+VARIABLES = {
+    contract.CONTRACT: "1",
+    contract.ROLE: "decode",
+    contract.POD_ADDRESS: "127.0.0.1",
+    contract.PROCESSES: "2",
+    contract.FIRST_RANK: "4",
+    contract.HTTP_PORT: "8200",
+    contract.VISIBLE_DEVICES: "0,1,2,3",
+}
+SUPERVISE = """
+import sys
+from ascend_runtime.launch.health import Health
+from ascend_runtime.launch.processes import LaunchError, Process
+from ascend_runtime.launch.supervisor import Supervisor
+
+planned = [Process(f"rank {n}", [sys.executable, "-uc", code], {}, None) for n, code in enumerate(sys.argv[1:])]
+health = Health(planned, 0, 0)
+health.is_ready()
+try:
+    Supervisor(health, lambda: print("drained", flush=True)).run(planned)
+except LaunchError as error:
+    sys.exit(str(error))
+"""
+WAITS = """
+import signal, sys, time
+signal.signal(signal.SIGTERM, lambda *_: sys.exit(print("stopped")))
+print("up")
+time.sleep(60)
+"""
+
+
+def test_each_rank_gets_its_port_devices_and_peers_address():
+    command = ["vllm", "serve", "a=b c", "--data-parallel-address=localhost"]
+    first, second = processes.plan(command, VARIABLES)
+    resolved = f"--data-parallel-address={socket.gethostbyname('localhost')}"
+    assert second.command == [*command[:3], resolved, "--port=8201", "--data-parallel-rank=5"]
+    assert [p.environment[contract.VISIBLE_DEVICES] for p in (first, second)] == ["0,1", "2,3"]
+    assert first.environment["HCCL_SOCKET_IFNAME"] == "lo"
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({contract.CONTRACT: "2"}, "reads launcher contract 1, and the pod has 2"),
+        ({contract.PROCESSES: "3"}, "4 devices cannot be shared among 3"),
+        ({contract.POD_ADDRESS: "127.9.9.9"}, "No network interface has"),
+        ({contract.HTTP_PORT: None}, "lacks AIS_HTTP_PORT"),
+    ],
+)
+def test_bad_variables_are_named(change, message):
+    with pytest.raises(processes.LaunchError, match=message):
+        processes.plan(["vllm"], {k: v for k, v in (VARIABLES | change).items() if v})
+
+
+def supervise(*children):
+    command = [sys.executable, "-c", SUPERVISE, *children]
+    return subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True)
+
+
+@pytest.mark.parametrize(
+    ("code", "message"),
+    [
+        ("raise MemoryError('NPU out of memory')", "rank 1 exited with code 1: MemoryError: NPU out of memory"),
+        ("import os; os.kill(os.getpid(), 9)", "rank 1 was killed by SIGKILL"),
+        ("pass", "rank 1 exited with code 0"),
+    ],
+)
+def test_first_to_end_ends_all_and_names_the_cause(code, message):
+    launcher = supervise(WAITS, code)
+    assert launcher.communicate()[1].strip() == message
+    assert launcher.returncode == 1
+
+
+def test_sigterm_drains_then_reaches_every_process():
+    launcher = supervise(WAITS, WAITS)
+    assert {launcher.stdout.readline() for _ in range(2)} == {"[rank 0] up\n", "[rank 1] up\n"}
+    os.kill(launcher.pid, signal.SIGTERM)
+    first, *rest = launcher.communicate()[0].splitlines()
+    assert (first, sorted(rest), launcher.returncode) == ("drained", ["[rank 0] stopped", "[rank 1] stopped"], 0)
+
+
+CORE = "(EngineCore pid=7) ERROR 12-25 09:43:05 [core.py:1346] "
+
+
+@pytest.mark.parametrize(
+    ("lines", "cause"),
+    [
+        (
+            [f"{CORE}ValueError: no room", "(APIServer pid=1) RuntimeError: Engine core initialization failed."],
+            "ValueError: no room",
+        ),
+        ([f"{CORE}KeyError: 1", f"{contract.FATAL_PREFIX}FFN rank 0 left", f"{CORE}OSError: x"], "FFN rank 0 left"),
+        (["vllm serve: error: unrecognized arguments: -x"], "vllm serve: error: unrecognized arguments: -x"),
+        (["INFO 12-25 09:43:05 [logger.py:1] prompt: 'ValueError: typed by a user'"], ""),
+    ],
+)
+def test_cause_is_the_root_and_not_its_consequence(lines, cause):
+    finder = CauseFinder()
+    for line in lines:
+        finder.read(line + "\n")
+    assert finder.cause() == cause
+
+
+def test_termination_message_holds_no_secret(tmp_path):
+    (log := tmp_path / "log").touch()
+    command = [sys.executable, "-m", "ascend_runtime.launch", f"--termination-log={log}", "vllm"]
+    variables = {contract.CONTRACT: "hf_secret_value", "HF_TOKEN": "hf_secret_value"}
+    assert subprocess.run(command, env=variables, check=False).returncode == 1
+    assert "the pod has [HF_TOKEN]." in log.read_text()
