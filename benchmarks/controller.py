@@ -53,7 +53,10 @@ class Cost:
     megabytes: float
 
     def __str__(self) -> str:
-        return f"{self.writes} writes, {self.wall:.1f} s, {self.cpu:.2f} CPU s, {self.megabytes:.0f} MB"
+        return (
+            f"{self.writes} writes, {self.wall:.1f} s, {self.cpu:.2f} CPU s, "
+            f"{self.megabytes:.0f} MB"
+        )
 
 
 class Bench:
@@ -61,13 +64,19 @@ class Bench:
         self._sandbox, self.kube = sandbox, kube
 
     def process(self, word: str) -> psutil.Process:
-        everyone = psutil.Process(int(self._sandbox.files.lock.read_text())).children(recursive=True)
+        everyone = psutil.Process(int(self._sandbox.files.lock.read_text())).children(
+            recursive=True
+        )
         return next(process for process in everyone if word in " ".join(process.cmdline()[:3]))
 
     def writes(self) -> int:
-        return sum(map(int, _WRITE.findall(self._sandbox.output("kubectl", "get", "--raw=/metrics"))))
+        return sum(
+            map(int, _WRITE.findall(self._sandbox.output("kubectl", "get", "--raw=/metrics")))
+        )
 
-    async def each(self, work: Callable[[Object], Awaitable[object]], items: Iterable[Object]) -> None:
+    async def each(
+        self, work: Callable[[Object], Awaitable[object]], items: Iterable[Object]
+    ) -> None:
         pending = iter(items)
 
         async def worker() -> None:
@@ -94,7 +103,10 @@ class Bench:
 
     async def operator(self, names: list[str], facts: str) -> Cost:
         operator = self.process("ascend_operator.controller")
-        documents = ({"apiVersion": API_VERSION, "kind": SERVICE_KIND, "metadata": {"name": n}, "spec": SPEC} for n in names)
+        documents = (
+            {"apiVersion": API_VERSION, "kind": SERVICE_KIND, "metadata": {"name": n}, "spec": SPEC}
+            for n in names
+        )
         await self.each(lambda document: self.kube.call("POST", SERVICES, document), documents)
         await self.until_quiet(operator)
         # Nothing schedules the inspection pods, so they are given their result here.
@@ -105,7 +117,9 @@ class Bench:
         assert len(inspections) == len(names)
 
         async def finish(pod: Object) -> None:
-            await self.kube.call("PATCH", f"{PODS}/{pod['metadata']['name']}/status", result, MERGE_PATCH)
+            await self.kube.call(
+                "PATCH", f"{PODS}/{pod['metadata']['name']}/status", result, MERGE_PATCH
+            )
 
         # In parts, since an operator that is stopped for long loses its Lease.
         costs = []
@@ -113,7 +127,9 @@ class Bench:
             operator.send_signal(signal.SIGSTOP)
             await self.each(finish, inspections[start : start + 200])
             costs.append(await self.release(operator))
-        wall, cpu, writes = (sum(getattr(cost, part) for cost in costs) for part in ("wall", "cpu", "writes"))
+        wall, cpu, writes = (
+            sum(getattr(cost, part) for cost in costs) for part in ("wall", "cpu", "writes")
+        )
         return Cost(wall, cpu, writes, costs[-1].megabytes)
 
     async def replica_sets(self, count: int, like: Object) -> Cost:
@@ -121,22 +137,35 @@ class Bench:
             labels = {"set": str(number)}
             metadata = {"labels": labels, "annotations": like["metadata"]["annotations"]}
             template = {"metadata": metadata, "spec": like["spec"] | {"restartPolicy": "Always"}}
-            spec = {"replicas": PODS_EACH, "selector": {"matchLabels": labels}, "template": template}
+            spec = {
+                "replicas": PODS_EACH,
+                "selector": {"matchLabels": labels},
+                "template": template,
+            }
             return {"metadata": {"name": f"set-{number}"}, "spec": spec}
 
         manager = self.process("kube-controller-manager")
         path = path_of("apps/v1", "ReplicaSet", "default")
-        await self.each(lambda item: self.kube.call("POST", path, item), map(replica_set, range(count)))
+        await self.each(
+            lambda item: self.kube.call("POST", path, item), map(replica_set, range(count))
+        )
         return await self.release(manager)
 
     async def count_pods(self, selector: str) -> int:
-        return len(self._sandbox.output("kubectl", "get", "pods", "-l", selector, "--no-headers").splitlines())
+        return len(
+            self._sandbox.output(
+                "kubectl", "get", "pods", "-l", selector, "--no-headers"
+            ).splitlines()
+        )
 
 
 async def _measure(sandbox: Sandbox, count: int, facts: str, *, compare: bool) -> float:
     async with await Kube.connect(sandbox.files.kubeconfig) as kube:
         bench = Bench(sandbox, kube)
-        manager, operator = (bench.process(word) for word in ("kube-controller-manager", "ascend_operator.controller"))
+        manager, operator = (
+            bench.process(word)
+            for word in ("kube-controller-manager", "ascend_operator.controller")
+        )
         bench.process("kube-scheduler").send_signal(signal.SIGSTOP)
         await bench.until_quiet(manager)
         manager.send_signal(signal.SIGSTOP)
@@ -146,7 +175,10 @@ async def _measure(sandbox: Sandbox, count: int, facts: str, *, compare: bool) -
         if compare:
             before = bench.writes()
             await asyncio.sleep(_RESTING_SECONDS)
-            print(f"  writes in {_RESTING_SECONDS} s at rest, its Lease apart: {bench.writes() - before}")
+            print(
+                f"  writes in {_RESTING_SECONDS} s at rest, its Lease apart: "
+                f"{bench.writes() - before}"
+            )
             (like,) = await kube.items(PODS, labelSelector=contract.INSTANCE_LABEL, limit="1")
             # The controller manager first catches up with the operator's objects.
             manager.send_signal(signal.SIGCONT)
@@ -157,7 +189,10 @@ async def _measure(sandbox: Sandbox, count: int, facts: str, *, compare: bool) -
             assert await bench.count_pods("set") == count * PODS_EACH
             share = theirs.writes / ours.writes
             print(f"  ReplicaSet controller: {theirs}")
-            print(f"  for each write: {ours.wall / theirs.wall * share:.2f}x its time, {ours.cpu / theirs.cpu * share:.2f}x its CPU")
+            print(
+                f"  for each write: {ours.wall / theirs.wall * share:.2f}x its time, "
+                f"{ours.cpu / theirs.cpu * share:.2f}x its CPU"
+            )
         return ours.cpu / (count * PODS_EACH)
 
 

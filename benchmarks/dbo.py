@@ -81,13 +81,19 @@ def _compare(instance: Instance, name: str, requests: list[Request], rounds: int
     gains = [whole.step / halved.step for whole, halved in pairs]
     ideals = [(whole.attention + whole.ffn) / max(whole.attention, whole.ffn) for whole, _ in pairs]
     gain, ideal = statistics.median(gains), statistics.median(ideals)
-    print(f"{name}: {gain:.2f}x ({min(gains):.2f}-{max(gains):.2f}) of an ideal {ideal:.2f}x: {gain / ideal:.0%}")
+    print(
+        f"{name}: {gain:.2f}x ({min(gains):.2f}-{max(gains):.2f}) of an ideal {ideal:.2f}x: "
+        f"{gain / ideal:.0%}"
+    )
     for mode, side in (("unsplit", 0), ("split", 1)):
         step, attention, ffn = (
             1000 * statistics.median(getattr(pair[side], field) for pair in pairs)
             for field in ("step", "attention", "ffn")
         )
-        print(f"  {mode:8} step {step:.0f} ms, attention busy {attention:.0f} ms, FFN busy {ffn:.0f} ms")
+        print(
+            f"  {mode:8} step {step:.0f} ms, attention busy {attention:.0f} ms, FFN busy "
+            f"{ffn:.0f} ms"
+        )
 
 
 def main() -> None:
@@ -103,7 +109,9 @@ def main() -> None:
         return [Request(pick.choices(range(3, VOCABULARY), k=length), answer) for _ in range(count)]
 
     engine = {"enable_prefix_caching": False, "max_num_seqs": 32, "kv_cache_memory_bytes": 1 << 30}
-    with Instance(Layout(_model(), batch_tokens=1024, engine=engine, cores=tuple(cores))) as instance:
+    with Instance(
+        Layout(_model(), batch_tokens=1024, engine=engine, cores=tuple(cores))
+    ) as instance:
         instance.wait_until_started()
         print(f"Emulated NPU, 1A1F, medians of {rounds} alternating rounds")
         _compare(instance, "Prefill, 8 prompts of 128 tokens", requests(8, 128, 1), rounds)

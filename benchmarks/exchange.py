@@ -49,7 +49,9 @@ def _bare_groups(rank: int) -> list[Any]:
 
 def _in_two_threads(forward: Callable[[], None]) -> None:
     barrier, stream = threading.Barrier(STAGES + 1), current_stream()
-    contexts = ubatching.make_ubatch_contexts(STAGES, stream, stream, [_context(), _context()], barrier)
+    contexts = ubatching.make_ubatch_contexts(
+        STAGES, stream, stream, [_context(), _context()], barrier
+    )
 
     def run(context: Any) -> None:
         with torch.inference_mode(), context:
@@ -96,7 +98,9 @@ def _attention() -> list[tuple[float, float]]:
             step()
         return (time.perf_counter() - began) / (STEPS * LAYERS * STAGES)
 
-    rounds = [(timed(lambda: _in_two_threads(bare_forward)), timed(our_step)) for _ in range(ROUNDS)]
+    rounds = [
+        (timed(lambda: _in_two_threads(bare_forward)), timed(our_step)) for _ in range(ROUNDS)
+    ]
     session.close()
     return rounds
 
@@ -122,7 +126,10 @@ class _Echo:
     def serve_bare_round(self) -> None:
         for _ in range(STEPS):
             buffers = [[torch.empty(TOKENS, WIDTH, dtype=ROWS.dtype)] for _ in self._groups]
-            pending = [[group.recv(buffer, 1, 0)] for group, buffer in zip(self._groups, buffers, strict=True)]
+            pending = [
+                [group.recv(buffer, 1, 0)]
+                for group, buffer in zip(self._groups, buffers, strict=True)
+            ]
             for layer in range(LAYERS):
                 for stage, group in enumerate(self._groups):
                     for work in pending[stage]:

@@ -50,7 +50,7 @@ spec:
         type: object
         required:
         - spec
-        description: A language model served on Huawei Ascend NPUs, behind an OpenAI-compatible API.
+        description: A language model on Huawei Ascend NPUs, with an OpenAI-compatible API.
         properties:
           spec:
             properties:

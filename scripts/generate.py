@@ -41,7 +41,11 @@ def _values_schema() -> Object:
                 "imagePullSecrets": listed(text),
                 "operatorImage": image,
                 "runtimeImages": _closed(dict.fromkeys(("A2", "A3", "A5", "310P"), image)),
-                "pools": {**free, "propertyNames": {"pattern": DNS_LABEL}, "additionalProperties": pool},
+                "pools": {
+                    **free,
+                    "propertyNames": {"pattern": DNS_LABEL},
+                    "additionalProperties": pool,
+                },
                 "huggingFaceEndpoint": text,
                 "modelScopeEndpoint": text,
                 "watchNamespaces": {**listed({**text, "pattern": DNS_LABEL}), "uniqueItems": True},
@@ -54,7 +58,9 @@ def _values_schema() -> Object:
                 "nodeSelector": {**free, "additionalProperties": text},
                 "tolerations": listed(free),
                 "priorityClassName": text,
-                "webhook": _closed({"enabled": switch, "failurePolicy": {"enum": ["Ignore", "Fail"]}}),
+                "webhook": _closed(
+                    {"enabled": switch, "failurePolicy": {"enum": ["Ignore", "Fail"]}}
+                ),
                 "monitoring": _closed(
                     {"podMonitors": switch, "alerts": switch, "dashboard": switch, "labels": free}
                 ),
@@ -88,8 +94,17 @@ def _rows(schema: Object, path: str, seen: dict[str, str]) -> Iterator[str]:
 
 def _field_reference() -> str:
     lines = ["# Field reference", "", f"{_NOTICE} `kubectl explain ais.spec` shows the same."]
-    for title, model in (("`spec` of an AscendInferenceService", Spec), ("A pool in the Helm values", Pool)):
-        lines += ["", f"## {title}", "", "| Field | Values | Default | Meaning |", "|---|---|---|---|"]
+    for title, model in (
+        ("`spec` of an AscendInferenceService", Spec),
+        ("A pool in the Helm values", Pool),
+    ):
+        lines += [
+            "",
+            f"## {title}",
+            "",
+            "| Field | Values | Default | Meaning |",
+            "|---|---|---|---|",
+        ]
         lines += _rows(crds.schema_of(model, title), "", {})
     return "\n".join(lines) + "\n"
 

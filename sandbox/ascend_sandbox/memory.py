@@ -9,7 +9,9 @@ from ascend_sandbox.errors import SandboxError
 
 
 def _fields(file: Path) -> dict[str, int]:
-    return {row[0].rstrip(":"): int(row[1]) for row in map(str.split, file.read_text().splitlines())}
+    return {
+        row[0].rstrip(":"): int(row[1]) for row in map(str.split, file.read_text().splitlines())
+    }
 
 
 def _left_in_cgroups(root: Path) -> Iterator[int]:
@@ -17,7 +19,9 @@ def _left_in_cgroups(root: Path) -> Iterator[int]:
         _, controllers, path = line.split(":", 2)
         if controllers not in ("", "memory"):
             continue
-        limit, used = ("memory.limit_in_bytes", "total_rss") if controllers else ("memory.max", "anon")
+        limit, used = (
+            ("memory.limit_in_bytes", "total_rss") if controllers else ("memory.max", "anon")
+        )
         for group in (Path(path), *Path(path).parents):
             folder = root / "sys/fs/cgroup" / controllers / group.relative_to("/")
             # No such file, or "max", means no limit at this level.

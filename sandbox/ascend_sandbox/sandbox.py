@@ -126,7 +126,9 @@ class Sandbox:
         scratch = str(self.files.folder / "client")
         private = dict.fromkeys(("KUBECACHEDIR", "HELM_CACHE_HOME", "HELM_CONFIG_HOME"), scratch)
         environment = {**os.environ, **self.variables(), **private}
-        return subprocess.run(command, input=stdin, env=environment, capture_output=True, text=True, check=False)
+        return subprocess.run(
+            command, input=stdin, env=environment, capture_output=True, text=True, check=False
+        )
 
     def output(self, *command: str, stdin: str = "") -> str:
         result = self.run(*command, stdin=stdin)
@@ -151,7 +153,9 @@ class Sandbox:
         )
 
     def service_address(self, name: str, namespace: str = "default") -> tuple[str, int]:
-        listing = self.output("kubectl", "get", "service", "-n", namespace, "-o", "json", "--", name)
+        listing = self.output(
+            "kubectl", "get", "service", "-n", namespace, "-o", "json", "--", name
+        )
         spec = json.loads(listing)["spec"]
         if spec["clusterIP"] == "None":
             raise SandboxError(f"Service {name} is headless, so it has no address to forward to.")
@@ -162,7 +166,9 @@ class Sandbox:
         """Make a port inside the sandbox reachable on loopback; yields the local port."""
         loop = asyncio.new_event_loop()
         with contextlib.closing(loop):
-            server = loop.run_until_complete(relay.publish(self.files.door, address, port, local_port))
+            server = loop.run_until_complete(
+                relay.publish(self.files.door, address, port, local_port)
+            )
             stop = asyncio.Event()
 
             async def serve() -> None:

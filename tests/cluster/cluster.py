@@ -23,7 +23,8 @@ AISCTL = str(Path(sys.executable).with_name("aisctl"))
 
 
 def until(look, seconds=120, explain=None):
-    """Poll until `look` gives something true. The limit only keeps a hang from stalling the suite."""
+    """Poll until `look` gives something true. The limit only keeps a hang from stalling the
+    suite."""
     give_up = time.monotonic() + seconds
     while not (found := look()):
         assert time.monotonic() < give_up, explain() if explain else "It never happened"
@@ -32,7 +33,12 @@ def until(look, seconds=120, explain=None):
 
 
 def manifest(name, spec):
-    return {"apiVersion": API_VERSION, "kind": SERVICE_KIND, "metadata": {"name": name}, "spec": spec}
+    return {
+        "apiVersion": API_VERSION,
+        "kind": SERVICE_KIND,
+        "metadata": {"name": name},
+        "spec": spec,
+    }
 
 
 def condition(service, kind):
@@ -54,7 +60,9 @@ class Cluster:
         self.sandbox = sandbox
         self.values = {}
         pki = sandbox.files.pki
-        self._server = json.loads(sandbox.files.kubeconfig.read_text())["clusters"][0]["cluster"]["server"]
+        self._server = json.loads(sandbox.files.kubeconfig.read_text())["clusters"][0]["cluster"][
+            "server"
+        ]
         self._tls = ssl.create_default_context(cafile=pki / "ca.crt")
         self._tls.load_cert_chain(pki / "admin.crt", pki / "admin.key")
 
@@ -96,7 +104,9 @@ class Cluster:
     def _read(self, path):
         """Polling through kubectl would cost more CPU than all that it watches."""
         try:
-            with urllib.request.urlopen(self._server + path, context=self._tls, timeout=30) as reply:
+            with urllib.request.urlopen(
+                self._server + path, context=self._tls, timeout=30
+            ) as reply:
                 return json.load(reply)
         except OSError as error:
             raise SandboxError(f"GET {path}: {error}") from error
@@ -125,7 +135,9 @@ class Cluster:
         return self.labelled("", NAMESPACE)
 
     def describe(self, name):
-        logs = self.sandbox.run("kubectl", "logs", "-n", NAMESPACE, "-l", "app.kubernetes.io/name", "--tail=25")
+        logs = self.sandbox.run(
+            "kubectl", "logs", "-n", NAMESPACE, "-l", "app.kubernetes.io/name", "--tail=25"
+        )
         return f"{self.aisctl('status', name).stdout}\n{logs.stdout}"
 
     def wait(self, name, kind, reason, seconds=120):
@@ -145,7 +157,11 @@ class Cluster:
             failed = [i for i in service.get("status", {}).get("instances", ()) if i["failures"]]
             assert may_fail or not failed, self.describe(name)
             reasons = [condition(service, kind).get("reason") for kind in ("Ready", "Progressing")]
-            return service if reasons == ["Serving", "Complete"] and accepted["status"] == "True" else None
+            return (
+                service
+                if reasons == ["Serving", "Complete"] and accepted["status"] == "True"
+                else None
+            )
 
         return until(look, seconds, lambda: self.describe(name))
 
@@ -156,16 +172,23 @@ class Cluster:
         name = pod["metadata"]["name"]
         eviction = {"apiVersion": "policy/v1", "kind": "Eviction", "metadata": {"name": name}}
         path = f"/api/v1/namespaces/default/pods/{name}/eviction"
-        return self.sandbox.run("kubectl", "create", "--raw", path, "-f", "-", stdin=json.dumps(eviction))
+        return self.sandbox.run(
+            "kubectl", "create", "--raw", path, "-f", "-", stdin=json.dumps(eviction)
+        )
 
     def scale_operator(self, replicas):
-        self.kubectl("scale", "-n", NAMESPACE, "deployment/ascend-operator", f"--replicas={replicas}")
+        self.kubectl(
+            "scale", "-n", NAMESPACE, "deployment/ascend-operator", f"--replicas={replicas}"
+        )
         until(lambda: len(self.operators()) == replicas)
 
     def metrics(self, pod, port, namespace="default"):
         path = f"/api/v1/namespaces/{namespace}/pods/{pod['metadata']['name']}:{port}/proxy/metrics"
         lines = self.kubectl("get", f"--raw={path}").splitlines()
-        return {name: float(value) for name, _, value in (x.rpartition(" ") for x in lines if x[0] != "#")}
+        return {
+            name: float(value)
+            for name, _, value in (x.rpartition(" ") for x in lines if x[0] != "#")
+        }
 
     @contextlib.contextmanager
     def url(self, name):
@@ -175,10 +198,13 @@ class Cluster:
     def processes(self, word, pod=None):
         """This sandbox's processes whose command has the word, in one pod if given."""
         found = []
-        for process in psutil.Process(int(self.sandbox.files.lock.read_text())).children(recursive=True):
+        for process in psutil.Process(int(self.sandbox.files.lock.read_text())).children(
+            recursive=True
+        ):
             with contextlib.suppress(psutil.Error):
                 in_pod = pod is None or any(
-                    pod["metadata"]["uid"] in " ".join(parent.cmdline()) for parent in process.parents()
+                    pod["metadata"]["uid"] in " ".join(parent.cmdline())
+                    for parent in process.parents()
                 )
                 if word in " ".join(process.cmdline()) and in_pod:
                     found.append(process)
@@ -197,8 +223,18 @@ class Cluster:
         volume = {"capacity": size, "hostPath": {"path": str(folder)}, **shape}
         claim = {"resources": {"requests": size}, "volumeName": f"models-{namespace}", **shape}
         self.apply(
-            {"apiVersion": "v1", "kind": "PersistentVolume", "metadata": {"name": f"models-{namespace}"}, "spec": volume},
-            {"apiVersion": "v1", "kind": "PersistentVolumeClaim", "metadata": {"name": "models", "namespace": namespace}, "spec": claim},
+            {
+                "apiVersion": "v1",
+                "kind": "PersistentVolume",
+                "metadata": {"name": f"models-{namespace}"},
+                "spec": volume,
+            },
+            {
+                "apiVersion": "v1",
+                "kind": "PersistentVolumeClaim",
+                "metadata": {"name": "models", "namespace": namespace},
+                "spec": claim,
+            },
         )
 
 

@@ -10,7 +10,9 @@ def admitting_cluster(tmp_path_factory):
     """Its nodes report serving pods as ready without running them. Inspection pods do run."""
     models = tmp_path_factory.mktemp("models")
     shapes.write_all(models)
-    with Cluster.running("admitting", Settings(nodes=("A2",) * 2 + ("A3",) * 6, admit_only=True)) as running:
+    with Cluster.running(
+        "admitting", Settings(nodes=("A2",) * 2 + ("A3",) * 6, admit_only=True)
+    ) as running:
         running.install(pools={"small": {"accelerator": "A2", "devicesPerNode": 1}})
         running.provide_models(models)
         running.models = models

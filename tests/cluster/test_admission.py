@@ -20,10 +20,14 @@ def note(case, key):
 
 
 def npus(pod):
-    return int(pod["spec"]["containers"][0]["resources"].get("limits", {}).get("huawei.com/Ascend910", 0))
+    return int(
+        pod["spec"]["containers"][0]["resources"].get("limits", {}).get("huawei.com/Ascend910", 0)
+    )
 
 
-@pytest.mark.parametrize("case", sorted((CASES / "accept").glob("*.yaml")), ids=lambda case: case.stem)
+@pytest.mark.parametrize(
+    "case", sorted((CASES / "accept").glob("*.yaml")), ids=lambda case: case.stem
+)
 def test_accepted_case_gets_its_devices_on_its_chip(cluster, case):
     document = yaml.safe_load(case.read_text())
     cluster.apply(document)
@@ -50,7 +54,9 @@ def refuse_every_case(cluster):
     for case in later:
         refused = cluster.wait(case.stem, "Accepted", "Refused")
         assert refused["status"] == "False" and names_a_field(refused["message"], case), refused
-    assert cluster.get("pods", "-l", contract.ROLE_LABEL) == cluster.get("controllerrevisions") == []
+    assert (
+        cluster.get("pods", "-l", contract.ROLE_LABEL) == cluster.get("controllerrevisions") == []
+    )
     return {case.stem for case in at_once}
 
 
@@ -95,7 +101,10 @@ def test_missing_model_is_retried_with_its_cause(cluster):
 
 @pytest.mark.parametrize(
     ("edit", "reason"),
-    [({"decode": {"parallelism": {"tensor": 7}}}, "Refused"), ({"model": {"uri": "pvc://models/typo"}}, "InspectionFailed")],
+    [
+        ({"decode": {"parallelism": {"tensor": 7}}}, "Refused"),
+        ({"model": {"uri": "pvc://models/typo"}}, "InspectionFailed"),
+    ],
 )
 def test_bad_edit_disturbs_nothing_and_repair_goes_on(cluster, edit, reason):
     cluster.apply(manifest("kept", DENSE | {"decode": {"replicas": 2}}))
@@ -105,9 +114,17 @@ def test_bad_edit_disturbs_nothing_and_repair_goes_on(cluster, edit, reason):
     cluster.wait("kept", "Accepted", reason)
     assert uids(cluster.pods("kept")) == uids([first, second])
     cluster.kubectl("delete", "pod", first["metadata"]["name"])
-    until(lambda: [(r["phase"], r["restarts"]) for r in cluster.instances("kept").values()] == [("Ready", 1), ("Ready", 0)])
+    until(
+        lambda: (
+            [(r["phase"], r["restarts"]) for r in cluster.instances("kept").values()]
+            == [("Ready", 1), ("Ready", 0)]
+        )
+    )
     service = cluster.get("ais", "kept")
-    assert (service["status"]["revision"], condition(service, "Ready")["status"]) == (revision, "True")
+    assert (service["status"]["revision"], condition(service, "Ready")["status"]) == (
+        revision,
+        "True",
+    )
     assert {label(pod, "template") for pod in cluster.pods("kept")} == {label(first, "template")}
 
 
@@ -118,9 +135,13 @@ def test_longest_name_and_rendered_objects_pass_the_api_server(cluster):
     cluster.kubectl("create", "--dry-run=server", "-f", "-", stdin=rendered.stdout)
     cluster.apply(document)
     cluster.settle("x" * 63)
-    expected = {o["metadata"]["name"] for o in yaml.safe_load_all(rendered.stdout) if o["kind"] == "Pod"}
+    expected = {
+        o["metadata"]["name"] for o in yaml.safe_load_all(rendered.stdout) if o["kind"] == "Pod"
+    }
     assert {pod["metadata"]["name"] for pod in cluster.pods("x" * 63)} == expected
 
 
 def test_fields_are_explained(cluster):
-    assert "Devices that share each layer" in cluster.kubectl("explain", "ais.spec.decode.parallelism.tensor")
+    assert "Devices that share each layer" in cluster.kubectl(
+        "explain", "ais.spec.decode.parallelism.tensor"
+    )

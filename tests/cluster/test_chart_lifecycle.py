@@ -9,7 +9,12 @@ from ascend_sandbox.sandbox import NAMESPACE, RELEASE
 from tests.cluster.cluster import Cluster, label, manifest, uids, until
 from tests.support import shapes
 
-SERVICE = {"accelerator": "A2", "model": {"uri": "pvc://models/Qwen3-8B"}, "prefill": {}, "decode": {}}
+SERVICE = {
+    "accelerator": "A2",
+    "model": {"uri": "pvc://models/Qwen3-8B"},
+    "prefill": {},
+    "decode": {},
+}
 # Only what the operator needs of Volcano's CRD; no Volcano runs here.
 POD_GROUPS = {
     "apiVersion": "apiextensions.k8s.io/v1",
@@ -24,7 +29,12 @@ POD_GROUPS = {
                 "name": "v1beta1",
                 "served": True,
                 "storage": True,
-                "schema": {"openAPIV3Schema": {"type": "object", "x-kubernetes-preserve-unknown-fields": True}},
+                "schema": {
+                    "openAPIV3Schema": {
+                        "type": "object",
+                        "x-kubernetes-preserve-unknown-fields": True,
+                    }
+                },
             }
         ],
     },
@@ -58,14 +68,23 @@ def test_both_replicas_serve_the_webhook(cluster):
 def test_leader_that_loses_its_lease_stops_and_another_acts(cluster):
     name = leader(cluster)["metadata"]["name"]
     taken = {"spec": {"holderIdentity": "another"}}
-    cluster.kubectl("patch", "lease", RELEASE, "-n", NAMESPACE, "--type=merge", "-p", json.dumps(taken))
-    ended = until(lambda: cluster.get("pod", name, "-n", NAMESPACE)["status"]["containerStatuses"][0]["lastState"])
+    cluster.kubectl(
+        "patch", "lease", RELEASE, "-n", NAMESPACE, "--type=merge", "-p", json.dumps(taken)
+    )
+    ended = until(
+        lambda: cluster.get("pod", name, "-n", NAMESPACE)["status"]["containerStatuses"][0][
+            "lastState"
+        ]
+    )
     assert "The Lease is lost: another holds it" in ended["terminated"]["message"]
     until(lambda: leader(cluster))
 
 
 def test_upgrade_with_new_images_pools_and_scope_restarts_nothing(cluster):
-    before, secret = cluster.pods("chat"), cluster.get("secret", f"{RELEASE}-webhook", "-n", NAMESPACE)
+    before, secret = (
+        cluster.pods("chat"),
+        cluster.get("secret", f"{RELEASE}-webhook", "-n", NAMESPACE),
+    )
     cluster.apply(POD_GROUPS)
     cluster.install(
         operatorImage="ascend-operator:0.2.0",
@@ -84,7 +103,12 @@ def test_upgrade_with_new_images_pools_and_scope_restarts_nothing(cluster):
     assert {pod["spec"]["containers"][0]["image"] for pod in after} == {"ascend-runtime:0.1.0-a2"}
     assert cluster.get("secret", f"{RELEASE}-webhook", "-n", NAMESPACE)["data"] == secret["data"]
     account = f"--as=system:serviceaccount:{NAMESPACE}:{RELEASE}"
-    assert cluster.sandbox.run("kubectl", "auth", "can-i", "create", "pods", "-n", "kube-public", account).stdout == "no\n"
+    assert (
+        cluster.sandbox.run(
+            "kubectl", "auth", "can-i", "create", "pods", "-n", "kube-public", account
+        ).stdout
+        == "no\n"
+    )
     cluster.apply(manifest("new", SERVICE))
     cluster.wait("new", "Accepted", "Refused")
 
@@ -92,17 +116,37 @@ def test_upgrade_with_new_images_pools_and_scope_restarts_nothing(cluster):
 def test_volcano_gets_one_gang_for_each_instance_and_its_refusal_is_lifted(cluster):
     pairs = {"parallelism": {"data": 2}}
     model = {"uri": "pvc://models/DeepSeek-V2-Lite", "maxLength": 1024}
-    cluster.apply(manifest("gang", {"accelerator": "A3", "pool": "gangs", "model": model, "decode": pairs, "ffn": pairs}))
-    pods = until(lambda: len(found := cluster.pods("gang")) == 2 and found, explain=lambda: cluster.describe("gang"))
+    cluster.apply(
+        manifest(
+            "gang",
+            {"accelerator": "A3", "pool": "gangs", "model": model, "decode": pairs, "ffn": pairs},
+        )
+    )
+    pods = until(
+        lambda: len(found := cluster.pods("gang")) == 2 and found,
+        explain=lambda: cluster.describe("gang"),
+    )
     (group,) = cluster.get("podgroups")
-    assert group["spec"] == {"minMember": 2, "minResources": {"huawei.com/Ascend910": "4"}, "queue": "inference"}
+    assert group["spec"] == {
+        "minMember": 2,
+        "minResources": {"huawei.com/Ascend910": "4"},
+        "queue": "inference",
+    }
     for item in (group, *pods):
         assert item["metadata"]["annotations"]["huawei.com/schedule_policy"] == "chip2-node16"
         assert item["metadata"]["labels"]["fault-scheduling"] == "off"
     assert {pod["spec"]["schedulerName"] for pod in pods} == {"volcano"}
-    assert {pod["metadata"]["annotations"]["scheduling.k8s.io/group-name"] for pod in pods} == {group["metadata"]["name"]}
-    refusal = {"status": {"conditions": [{"type": "Unschedulable", "status": "True", "message": "queue is full"}]}}
-    cluster.kubectl("patch", "podgroup", group["metadata"]["name"], "--type=merge", "-p", json.dumps(refusal))
+    assert {pod["metadata"]["annotations"]["scheduling.k8s.io/group-name"] for pod in pods} == {
+        group["metadata"]["name"]
+    }
+    refusal = {
+        "status": {
+            "conditions": [{"type": "Unschedulable", "status": "True", "message": "queue is full"}]
+        }
+    }
+    cluster.kubectl(
+        "patch", "podgroup", group["metadata"]["name"], "--type=merge", "-p", json.dumps(refusal)
+    )
     assert "queue is full" in cluster.wait("gang", "Ready", "Unschedulable")["message"]
     cluster.aisctl("restart", "gang", "decode-0")
     until(lambda: [label(found, "epoch") for found in cluster.get("podgroups")] == ["2"])

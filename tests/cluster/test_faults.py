@@ -43,15 +43,20 @@ class Audit:
     def __init__(self, cluster):
         self._cluster, self.harmed, self.problems = cluster, set(), []
         self._pods, self.events = {}, 0
-        self._version = json.loads(cluster.kubectl("get", "--raw", "/api/v1/pods?limit=1"))["metadata"]["resourceVersion"]
+        self._version = json.loads(cluster.kubectl("get", "--raw", "/api/v1/pods?limit=1"))[
+            "metadata"
+        ]["resourceVersion"]
         self._done = threading.Event()
         self._thread = threading.Thread(target=self._follow, daemon=True)
         self._thread.start()
 
     def _follow(self):
         while not self._done.is_set():
-            path = f"/api/v1/namespaces/default/pods?watch=1&timeoutSeconds=1&labelSelector={contract.INSTANCE_LABEL}&resourceVersion={self._version}"
-            for line in self._cluster.sandbox.run("kubectl", "get", "--raw", path).stdout.splitlines():
+            query = f"labelSelector={contract.INSTANCE_LABEL}&resourceVersion={self._version}"
+            path = f"/api/v1/namespaces/default/pods?watch=1&timeoutSeconds=1&{query}"
+            for line in self._cluster.sandbox.run(
+                "kubectl", "get", "--raw", path
+            ).stdout.splitlines():
                 self._see(json.loads(line))
 
     def _see(self, event):
@@ -67,25 +72,41 @@ class Audit:
         self._check(pod, before)
 
     def _start_over(self):
-        listing = json.loads(self._cluster.kubectl("get", "--raw", f"/api/v1/pods?labelSelector={contract.INSTANCE_LABEL}"))
+        listing = json.loads(
+            self._cluster.kubectl(
+                "get", "--raw", f"/api/v1/pods?labelSelector={contract.INSTANCE_LABEL}"
+            )
+        )
         self._pods = {pod["metadata"]["uid"]: pod for pod in listing["items"]}
         self._version = listing["metadata"]["resourceVersion"]
 
     def _group(self, like):
         starts = defaultdict(list)
         for pod in self._pods.values():
-            if label(pod, "service") == label(like, "service") and label(pod, "instance")[0] == label(like, "instance")[0]:
+            if (
+                label(pod, "service") == label(like, "service")
+                and label(pod, "instance")[0] == label(like, "instance")[0]
+            ):
                 starts[start_of(pod)].append(pod)
         return starts
 
     def _serving(self, like):
         size = SIZES[label(like, "instance").split("-")[0]]
-        return {start for start, pods in self._group(like).items() if sum(map(is_ready, pods)) == size}
+        return {
+            start for start, pods in self._group(like).items() if sum(map(is_ready, pods)) == size
+        }
 
     def _check(self, pod, served_before):
         name = label(pod, "service")
-        live = [start for start, pods in self._group(pod).items() if any("deletionTimestamp" not in p["metadata"] for p in pods)]
-        if len(live) > REPLICAS + SURGE[name] or max(Counter(start[1] for start in live).values(), default=0) > 1:
+        live = [
+            start
+            for start, pods in self._group(pod).items()
+            if any("deletionTimestamp" not in p["metadata"] for p in pods)
+        ]
+        if (
+            len(live) > REPLICAS + SURGE[name]
+            or max(Counter(start[1] for start in live).values(), default=0) > 1
+        ):
             self.problems.append(f"too many instances: {live}")
         serving = self._serving(pod)
         if lost := served_before - serving - self.harmed:
@@ -130,18 +151,34 @@ def test_every_run_converges_within_its_budgets(seed, tmp_path):
         def edit():
             role = pick.choice(["prefill", "decode", "ffn", "model"])
             value = pick.randrange(1000, 4000)
-            change = {"maxLength": value} if role == "model" else {"env": [{"name": "N", "value": str(value)}]}
+            change = (
+                {"maxLength": value}
+                if role == "model"
+                else {"env": [{"name": "N", "value": str(value)}]}
+            )
             cluster.edit(pick.choice(NAMES), **{role: change})
 
         def delete_pod():
             pod = pick.choice(cluster.pods(pick.choice(NAMES)))
             audit.harmed.add(start_of(pod))
             force = pick.choice([(), ("--force",)])
-            cluster.kubectl("delete", "pod", pod["metadata"]["name"], "--wait=false", "--ignore-not-found", *force)
+            cluster.kubectl(
+                "delete",
+                "pod",
+                pod["metadata"]["name"],
+                "--wait=false",
+                "--ignore-not-found",
+                *force,
+            )
 
         def lose_node():
             cluster.kubectl("cordon", "a3-3")
-            on_it = [p for name in NAMES for p in cluster.pods(name) if p["spec"].get("nodeName") == "a3-3"]
+            on_it = [
+                p
+                for name in NAMES
+                for p in cluster.pods(name)
+                if p["spec"].get("nodeName") == "a3-3"
+            ]
             audit.harmed.update(map(start_of, on_it))
             cluster.kubectl("annotate", "--overwrite", "node", "a3-3", f"{POWER_ANNOTATION}=off")
 
@@ -164,8 +201,14 @@ def test_every_run_converges_within_its_budgets(seed, tmp_path):
 
         def exactly_the_recorded_pods(name):
             records = cluster.settle(name, 300)["status"]["instances"]
-            recorded = {(name, f"{r['role']}-{r['index']}", str(r["epoch"])): SIZES[r["role"]] for r in records}
-            return len(records) == 2 * REPLICAS and Counter(map(start_of, cluster.pods(name))) == recorded
+            recorded = {
+                (name, f"{r['role']}-{r['index']}", str(r["epoch"])): SIZES[r["role"]]
+                for r in records
+            }
+            return (
+                len(records) == 2 * REPLICAS
+                and Counter(map(start_of, cluster.pods(name))) == recorded
+            )
 
         for name in NAMES:
             until(lambda: exactly_the_recorded_pods(name), explain=lambda: cluster.describe(name))  # noqa: B023

@@ -30,7 +30,17 @@ def must(*command, **options):
 def install(folder, requirement):
     must(*UV, "venv", f"--python={sys.executable}", folder)
     locked = ROOT / "requirements/dev.txt"
-    must(*UV, "pip", "install", "--compile-bytecode", f"--python={folder}", "-c", locked, requirement, cwd=folder)
+    must(
+        *UV,
+        "pip",
+        "install",
+        "--compile-bytecode",
+        f"--python={folder}",
+        "-c",
+        locked,
+        requirement,
+        cwd=folder,
+    )
     return folder / "bin"
 
 
@@ -74,7 +84,14 @@ def still_running(processes):
 
 def start_demo(bin_folder, *arguments):
     command = [bin_folder / "aisctl", "demo", *arguments]
-    return subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, env=ENVIRONMENT, cwd="/")
+    return subprocess.Popen(
+        command,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        text=True,
+        env=ENVIRONMENT,
+        cwd="/",
+    )
 
 
 def read_until(demo, mark):
@@ -89,9 +106,16 @@ def read_until(demo, mark):
 def test_without_the_extra_there_is_no_torch_and_validate_imports_little(wheel, tmp_path):
     installed = install(tmp_path, wheel)
     assert not list(tmp_path.glob("lib/*/site-packages/torch*"))
-    result = run(installed / "kubectl-ais", "validate", ROOT / "examples/demo.yaml", env={"PYTHONPROFILEIMPORTTIME": "1"})
+    result = run(
+        installed / "kubectl-ais",
+        "validate",
+        ROOT / "examples/demo.yaml",
+        env={"PYTHONPROFILEIMPORTTIME": "1"},
+    )
     assert result.returncode == 0
-    assert not re.search(r"\| +(kopf|kubernetes|aiohttp|huggingface_hub)$", result.stderr, re.MULTILINE)
+    assert not re.search(
+        r"\| +(kopf|kubernetes|aiohttp|huggingface_hub)$", result.stderr, re.MULTILINE
+    )
     assert "[sandbox]" in run(installed / "aisctl", "demo").stderr
 
 
@@ -115,9 +139,13 @@ def test_demo_from_a_wheel_serves_its_printed_lines_until_ctrl_c(from_wheel):
         ours = processes_under(demo.pid)
         url, body = re.search(r"curl (\S+) .*?-d '(.*?)'\n", output, re.DOTALL).groups()
         short = json.dumps(json.loads(body) | {"max_tokens": 2}).encode()
-        with urllib.request.urlopen(urllib.request.Request(url, short, {"Content-Type": "application/json"})) as reply:
+        with urllib.request.urlopen(
+            urllib.request.Request(url, short, {"Content-Type": "application/json"})
+        ) as reply:
             assert json.load(reply)["choices"][0]["message"]["content"]
-        assert "Ready: True" in must("sh", "-ec", output[output.index("  eval") :], env=ENVIRONMENT, cwd="/")
+        assert "Ready: True" in must(
+            "sh", "-ec", output[output.index("  eval") :], env=ENVIRONMENT, cwd="/"
+        )
         listening = {c.laddr.ip for p in ours for c in p.net_connections() if c.status == "LISTEN"}
         assert listening == {"127.0.0.1"}
     finally:
@@ -136,7 +164,13 @@ def test_killed_demo_leaves_nothing(from_wheel):
 
 
 def test_missing_model_folder_ends_the_demo_in_one_message(from_wheel, tmp_path):
-    result = run(from_wheel / "aisctl", "demo", "--once", f"--model=hostpath://{tmp_path}/absent", env=ENVIRONMENT)
+    result = run(
+        from_wheel / "aisctl",
+        "demo",
+        "--once",
+        f"--model=hostpath://{tmp_path}/absent",
+        env=ENVIRONMENT,
+    )
     assert result.returncode == 1
     assert re.fullmatch(r"aisctl: .*absent.*", result.stderr.splitlines()[-1])
 
@@ -145,7 +179,9 @@ def test_sandbox_up_and_down(from_wheel):
     aisctl = from_wheel / "aisctl"
     must(aisctl, "sandbox", "up", "--admit-only", env=ENVIRONMENT)
     try:
-        script = f'eval "$({aisctl} sandbox env)"; helm list -A; cat "$(dirname "$KUBECONFIG").lock"'
+        script = (
+            f'eval "$({aisctl} sandbox env)"; helm list -A; cat "$(dirname "$KUBECONFIG").lock"'
+        )
         *releases, supervisor = must("sh", "-ec", script, env=ENVIRONMENT).splitlines()
         ours = [psutil.Process(int(supervisor)), *processes_under(int(supervisor))]
         assert "deployed" in releases[-1]

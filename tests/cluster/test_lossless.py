@@ -1,4 +1,5 @@
-"""Changes and faults with real engines, under steady streaming load. The tests share one service."""
+"""Changes and faults with real engines, under steady streaming load. The tests share one
+service."""
 
 import contextlib
 import signal
@@ -38,7 +39,12 @@ class Stream(threading.Thread):
         options = {"ignore_eos": True, "return_token_ids": True}
         try:
             for chunk in self._service.client.completions.create(
-                model="live", prompt=PROMPT, max_tokens=self._count, temperature=0, stream=True, extra_body=options
+                model="live",
+                prompt=PROMPT,
+                max_tokens=self._count,
+                temperature=0,
+                stream=True,
+                extra_body=options,
             ):
                 self.tokens += chunk.choices[0].token_ids
         except Exception as error:
@@ -102,7 +108,9 @@ def service():
         assert len(expected) == 100
         cluster.settle("live", 500, may_fail=False)
         with cluster.url("live") as url:
-            yield Service(cluster, openai.OpenAI(base_url=f"{url}/v1", api_key=KEY, max_retries=0), expected)
+            yield Service(
+                cluster, openai.OpenAI(base_url=f"{url}/v1", api_key=KEY, max_retries=0), expected
+            )
 
 
 def test_key_is_needed_and_shown_nowhere(service):
@@ -111,13 +119,17 @@ def test_key_is_needed_and_shown_nowhere(service):
     assert Stream(service, 3).outcome() == "whole"
     cluster = service.cluster
     shown = cluster.kubectl("get", "ais,pods,events,controllerrevisions", "-o", "yaml")
-    assert KEY not in shown + cluster.kubectl("logs", "-l", "ascend-inference.dev/service", "--tail=-1") + cluster.describe("live")
+    assert KEY not in shown + cluster.kubectl(
+        "logs", "-l", "ascend-inference.dev/service", "--tail=-1"
+    ) + cluster.describe("live")
 
 
 def test_operator_upgrade(service):
     before = uids(service.cluster.pods("live"))
     with service.under_load():
-        service.cluster.install(operatorImage="ascend-operator:0.2.0", runtimeImages={"A2": "ascend-runtime:0.2.0-a2"})
+        service.cluster.install(
+            operatorImage="ascend-operator:0.2.0", runtimeImages={"A2": "ascend-runtime:0.2.0-a2"}
+        )
     assert uids(service.cluster.pods("live")) == before
 
 
@@ -140,10 +152,18 @@ def test_eviction_of_an_ffn_pod_with_the_operator_down(service):
         ("prefill", "EngineCore", signal.SIGKILL, 0, "prefill rank 0 exited"),
         ("decode", "EngineCore", signal.SIGKILL, 1, "rank 0"),
         ("ffn", "afd.ffn", signal.SIGKILL, 1, "killed"),
-        ("decode", "EngineCore", signal.SIGSTOP, 1, "holds requests but has made no token for 20 s"),
+        (
+            "decode",
+            "EngineCore",
+            signal.SIGSTOP,
+            1,
+            "holds requests but has made no token for 20 s",
+        ),
     ],
 )
-def test_lost_process_fails_only_its_own_streams_and_heals(service, role, process, number, failed_streams, cause):
+def test_lost_process_fails_only_its_own_streams_and_heals(
+    service, role, process, number, failed_streams, cause
+):
     cluster = service.cluster
     # Each has a turn, so that no instance's back-off grows long.
     pod = cluster.role("live", role)[role == "decode"]
@@ -168,11 +188,25 @@ def test_rollout_of_both_roles(service):
 
 def test_scale_down_lets_pods_exit_cleanly(service):
     cluster = service.cluster
-    leaving = [pod["metadata"]["name"] for pod in cluster.pods("live") if label(pod, "instance").endswith("-1")]
+    leaving = [
+        pod["metadata"]["name"]
+        for pod in cluster.pods("live")
+        if label(pod, "instance").endswith("-1")
+    ]
     # Keeps the pods in view after they have stopped.
-    cluster.kubectl("patch", "pod", *leaving, "-p", '{"metadata": {"finalizers": ["example.com/test"]}}')
+    cluster.kubectl(
+        "patch", "pod", *leaving, "-p", '{"metadata": {"finalizers": ["example.com/test"]}}'
+    )
     with service.under_load():
         cluster.edit("live", prefill={"replicas": 1}, decode={"replicas": 1})
-        until(lambda: all(pod["status"]["phase"] != "Running" for pod in cluster.get("pods", *leaving)), 300)
-    ended = [pod["status"]["containerStatuses"][0]["state"]["terminated"] for pod in cluster.get("pods", *leaving)]
+        until(
+            lambda: all(
+                pod["status"]["phase"] != "Running" for pod in cluster.get("pods", *leaving)
+            ),
+            300,
+        )
+    ended = [
+        pod["status"]["containerStatuses"][0]["state"]["terminated"]
+        for pod in cluster.get("pods", *leaving)
+    ]
     assert [(state["exitCode"], state.get("message")) for state in ended] == [(0, None)] * 3

@@ -10,10 +10,17 @@ def run_pod(cluster, request):
     name = request.node.originalname.replace("_", "-")[:50].rstrip("-")
 
     def run(script, container=None, wait_for=("Succeeded", "Failed"), **spec):
-        main = {"name": "main", "image": "ascend-operator:1", "command": ["sh", "-c", script], **(container or {})}
+        main = {
+            "name": "main",
+            "image": "ascend-operator:1",
+            "command": ["sh", "-c", script],
+            **(container or {}),
+        }
         body = {"restartPolicy": "Never", "containers": [main], **spec}
         cluster.apply({"apiVersion": "v1", "kind": "Pod", "metadata": {"name": name}, "spec": body})
-        return until(lambda: (pod := cluster.get("pod", name))["status"]["phase"] in wait_for and pod)
+        return until(
+            lambda: (pod := cluster.get("pod", name))["status"]["phase"] in wait_for and pod
+        )
 
     yield run
     cluster.kubectl("delete", "pod", name, "--ignore-not-found")
@@ -24,19 +31,40 @@ def logs(cluster, pod):
 
 
 def test_variables_volumes_and_init_containers(cluster, run_pod):
-    cluster.apply({"apiVersion": "v1", "kind": "Secret", "metadata": {"name": "s"}, "stringData": {"k": "hidden"}})
-    mounts = [{"name": "shared", "mountPath": "/shared"}, {"name": "secret", "mountPath": "/etc/k", "subPath": "k"}]
+    cluster.apply(
+        {
+            "apiVersion": "v1",
+            "kind": "Secret",
+            "metadata": {"name": "s"},
+            "stringData": {"k": "hidden"},
+        }
+    )
+    mounts = [
+        {"name": "shared", "mountPath": "/shared"},
+        {"name": "secret", "mountPath": "/etc/k", "subPath": "k"},
+    ]
     variables = [
         {"name": "IP", "valueFrom": {"fieldRef": {"fieldPath": "status.podIP"}}},
         {"name": "KEY", "valueFrom": {"secretKeyRef": {"name": "s", "key": "k"}}},
         {"name": "BOTH", "value": "$(KEY) $$(KEY) $(UNSET)"},
     ]
-    init = {"name": "init", "image": "ascend-operator:1", "command": ["sh", "-c", "echo first > /shared/f"], "volumeMounts": mounts}
+    init = {
+        "name": "init",
+        "image": "ascend-operator:1",
+        "command": ["sh", "-c", "echo first > /shared/f"],
+        "volumeMounts": mounts,
+    }
     pod = run_pod(
-        'cat /shared/f /etc/k; echo; echo $(IP); echo "$BOTH"; id -u; getent hosts kubernetes.default; printf done > /dev/termination-log',
+        (
+            'cat /shared/f /etc/k; echo; echo $(IP); echo "$BOTH"; id -u; getent hosts '
+            "kubernetes.default; printf done > /dev/termination-log"
+        ),
         {"env": variables, "volumeMounts": mounts},
         initContainers=[init],
-        volumes=[{"name": "shared", "emptyDir": {"medium": "Memory"}}, {"name": "secret", "secret": {"secretName": "s"}}],
+        volumes=[
+            {"name": "shared", "emptyDir": {"medium": "Memory"}},
+            {"name": "secret", "secret": {"secretName": "s"}},
+        ],
     )
     *lines, resolved = logs(cluster, pod)
     assert lines == ["first", "hidden", pod["status"]["podIP"], "hidden $(KEY) $(UNSET)", "65532"]
@@ -45,7 +73,10 @@ def test_variables_volumes_and_init_containers(cluster, run_pod):
 
 
 def test_pod_sees_only_its_own_processes_and_read_only_system(cluster, run_pod):
-    script = "echo $$$$; for d in / /usr /sys /proc/sys /proc/irq; do test -w $d && echo $d; done; echo end"
+    script = (
+        "echo $$$$; for d in / /usr /sys /proc/sys /proc/irq; do test -w $d && echo $d; done; "
+        "echo end"
+    )
     pod = run_pod(script, {"securityContext": {"readOnlyRootFilesystem": True, "runAsUser": 0}})
     assert logs(cluster, pod) == ["1", "end"]
 
@@ -55,8 +86,16 @@ def test_hooks_probes_and_grace_period(cluster, run_pod):
         return {"exec": {"command": ["sh", "-c", script]}}
 
     container = {
-        "lifecycle": {"postStart": sh("touch /tmp/started"), "preStop": sh("printf hooked > /dev/termination-log")},
-        "livenessProbe": {**sh("test ! -e /tmp/started"), "periodSeconds": 1, "failureThreshold": 2, "timeoutSeconds": 9},
+        "lifecycle": {
+            "postStart": sh("touch /tmp/started"),
+            "preStop": sh("printf hooked > /dev/termination-log"),
+        },
+        "livenessProbe": {
+            **sh("test ! -e /tmp/started"),
+            "periodSeconds": 1,
+            "failureThreshold": 2,
+            "timeoutSeconds": 9,
+        },
     }
     # As a container's first process, the shell ignores SIGTERM.
     pod = run_pod("sleep 600; true", container, terminationGracePeriodSeconds=3)
@@ -66,7 +105,10 @@ def test_hooks_probes_and_grace_period(cluster, run_pod):
 
 @pytest.mark.parametrize(
     ("container", "spec", "field"),
-    [({"securityContext": {"privileged": True}}, {}, "securityContext.privileged"), ({}, {"hostPID": True}, "spec.hostPID")],
+    [
+        ({"securityContext": {"privileged": True}}, {}, "securityContext.privileged"),
+        ({}, {"hostPID": True}, "spec.hostPID"),
+    ],
 )
 def test_what_it_cannot_honour_fails_the_pod(run_pod, container, spec, field):
     status = run_pod("true", container, **spec)["status"]

@@ -19,7 +19,7 @@ SERVICE = {
     "ffn": {},
 }
 SCALABLE = SERVICE | {"prefill": {}, "decode": {}}
-OWNED = "pods,services,deployments,serviceaccounts,roles,rolebindings,networkpolicies,pdb,controllerrevisions,air"
+OWNED = "pods,svc,deploy,sa,roles,rolebindings,netpol,pdb,controllerrevisions,air"
 
 
 def start(cluster, spec=SERVICE, name="chat"):
@@ -39,27 +39,55 @@ def replaced(cluster, before):
 
 def fail(cluster, pod, message):
     (container,) = pod["status"]["containerStatuses"]
-    ended = container | {"ready": False, "state": {"terminated": {"exitCode": 1, "message": message}}}
+    ended = container | {
+        "ready": False,
+        "state": {"terminated": {"exitCode": 1, "message": message}},
+    }
     patch = {"status": {"phase": "Failed", "containerStatuses": [ended]}}
-    cluster.kubectl("patch", "pod", pod["metadata"]["name"], "--subresource=status", "--type=merge", "-p", json.dumps(patch))
+    cluster.kubectl(
+        "patch",
+        "pod",
+        pod["metadata"]["name"],
+        "--subresource=status",
+        "--type=merge",
+        "-p",
+        json.dumps(patch),
+    )
 
 
 def test_status_events_columns_and_deletion(cluster):
     start(cluster)
-    assert cluster.kubectl("get", "ais", "--no-headers").split()[:6] == ["chat", "True", "True", "2/2", "2/2", "Serving"]
-    assert {"Accepted", "Ready"} <= {e["reason"] for e in cluster.get("events", "--field-selector=involvedObject.name=chat")}
+    assert cluster.kubectl("get", "ais", "--no-headers").split()[:6] == [
+        "chat",
+        "True",
+        "True",
+        "2/2",
+        "2/2",
+        "Serving",
+    ]
+    assert {"Accepted", "Ready"} <= {
+        e["reason"] for e in cluster.get("events", "--field-selector=involvedObject.name=chat")
+    }
     tree = cluster.kubectl("ais", "status", "chat")
     assert "decode-1: Ready" in tree and "chat-ffn-1-e4-0 on a2-" in tree
     assert "It has: chat" in cluster.aisctl("status", "caht").stderr
-    assert len({item["kind"] for item in cluster.get(OWNED, "-l", contract.SERVICE_LABEL)}) == len(OWNED.split(","))
+    assert len({item["kind"] for item in cluster.get(OWNED, "-l", contract.SERVICE_LABEL)}) == len(
+        OWNED.split(",")
+    )
     cluster.delete("chat")
     until(lambda: not cluster.get(OWNED, "-l", contract.SERVICE_LABEL))
 
 
 def test_diff_foretells_which_role_a_change_replaces(cluster):
     before = start(cluster)
-    changed = manifest("chat", SERVICE | {"ffn": {"env": [{"name": "HCCL_BUFFSIZE", "value": "2048"}]}, "router": {"replicas": 2}})
-    assert cluster.aisctl("diff", "-", stdin=json.dumps(manifest("chat", SERVICE))).stdout.endswith("no change\n")
+    changed = manifest(
+        "chat",
+        SERVICE
+        | {"ffn": {"env": [{"name": "HCCL_BUFFSIZE", "value": "2048"}]}, "router": {"replicas": 2}},
+    )
+    assert cluster.aisctl("diff", "-", stdin=json.dumps(manifest("chat", SERVICE))).stdout.endswith(
+        "no change\n"
+    )
     assert cluster.aisctl("diff", "-", stdin=json.dumps(changed)).stdout.splitlines()[1:] == [
         "  decode: 2 instances replaced, for spec.ffn.env[HCCL_BUFFSIZE]",
         "  in place, restarting nothing: spec.router.replicas",
@@ -116,7 +144,11 @@ def test_cap_keeps_the_failed_instance(cluster):
 def test_device_fault_restarts_its_holder(cluster):
     start(cluster)
     pod = cluster.role("chat", "ffn")[1]
-    fault = {"npu_name": pod["metadata"]["annotations"]["huawei.com/AscendReal"], "fault_code": "80E01801", "fault_handling": "SeparateNPU"}
+    fault = {
+        "npu_name": pod["metadata"]["annotations"]["huawei.com/AscendReal"],
+        "fault_code": "80E01801",
+        "fault_handling": "SeparateNPU",
+    }
     report = {"DeviceInfo": {"DeviceList": {"huawei.com/Ascend910-Fault": json.dumps([fault])}}}
     where = ("-n", "kube-system", "configmap", f"mindx-dl-deviceinfo-{pod['spec']['nodeName']}")
     cluster.kubectl("create", *where, f"--from-literal=DeviceInfoCfg={json.dumps(report)}")
@@ -153,13 +185,20 @@ def test_kubectl_scale_and_an_hpa_drive_roles_within_their_ratio(cluster):
     selector = cluster.get("air", "chat-decode")["status"]["selector"]
     assert len(cluster.get("pods", "-l", selector)) == 3
     cluster.edit("chat", decode={"replicas": 2})
-    until(lambda: cluster.get("air", "chat-decode")["spec"]["replicas"] == 2 and counts()[1] == "2/2")
+    until(
+        lambda: cluster.get("air", "chat-decode")["spec"]["replicas"] == 2 and counts()[1] == "2/2"
+    )
 
 
 def test_half_placed_rivals_do_not_hold_each_others_devices(cluster):
     # Each needs 12 of the 16 A2 devices. Each is given 8 while the scheduler is held back.
     decode = {"parallelism": {"data": 12, "expert": True}}
-    spec = {"accelerator": "A2", "pool": "small", "model": {"uri": "pvc://models/DeepSeek-V2-Lite", "maxLength": 1024}, "decode": decode}
+    spec = {
+        "accelerator": "A2",
+        "pool": "small",
+        "model": {"uri": "pvc://models/DeepSeek-V2-Lite", "maxLength": 1024},
+        "decode": decode,
+    }
     for name in ("one", "two"):
         cluster.apply(manifest(name, spec | {"repair": {"placementSeconds": 2}, "suspend": True}))
         cluster.wait(name, "Ready", "Suspended")
@@ -171,12 +210,20 @@ def test_half_placed_rivals_do_not_hold_each_others_devices(cluster):
         cluster.kubectl("uncordon", "a2-1")
         cluster.edit("two", suspend=False)
         for pod in until(lambda: len(found := cluster.pods("two")) == 12 and found)[:8]:
-            binding = {"apiVersion": "v1", "kind": "Binding", "metadata": {"name": pod["metadata"]["name"]}, "target": {"name": "a2-1"}}
+            binding = {
+                "apiVersion": "v1",
+                "kind": "Binding",
+                "metadata": {"name": pod["metadata"]["name"]},
+                "target": {"name": "a2-1"},
+            }
             cluster.kubectl("create", "-f", "-", stdin=json.dumps(binding))
     finally:
         cluster.kill("kube-scheduler", number=signal.SIGCONT)
     until(lambda: any(condition(s, "Ready").get("status") == "True" for s in cluster.get("ais")))
-    assert any("gave its devices back" in cluster.instances(name)["decode-0"].get("lastFailure", "") for name in ("one", "two"))
+    assert any(
+        "gave its devices back" in cluster.instances(name)["decode-0"].get("lastFailure", "")
+        for name in ("one", "two")
+    )
 
 
 def test_topology_key_keeps_a_service_in_one_domain(cluster):
@@ -186,16 +233,30 @@ def test_topology_key_keeps_a_service_in_one_domain(cluster):
 
 def test_what_the_cluster_cannot_place_is_said(cluster):
     cluster.apply(manifest("elsewhere", SCALABLE | {"accelerator": "A5"}))
-    assert "no node has accelerator=huawei-npu" in cluster.wait("elsewhere", "Ready", "NoNodeFits")["message"]
-    cluster.apply(manifest("many", SERVICE | {"decode": {"replicas": 0}, "prefill": {"replicas": 17}}))
-    assert "Insufficient huawei.com/Ascend910" in cluster.wait("many", "Ready", "Unschedulable")["message"]
+    assert (
+        "no node has accelerator=huawei-npu"
+        in cluster.wait("elsewhere", "Ready", "NoNodeFits")["message"]
+    )
+    cluster.apply(
+        manifest("many", SERVICE | {"decode": {"replicas": 0}, "prefill": {"replicas": 17}})
+    )
+    assert (
+        "Insufficient huawei.com/Ascend910"
+        in cluster.wait("many", "Ready", "Unschedulable")["message"]
+    )
 
 
 @pytest.mark.parametrize("reason", ["PodSecurity", "QuotaExceeded", "RouterBlocked"])
 def test_what_the_cluster_refuses_is_said_and_retried(cluster, reason):
     block, lift = {
-        "PodSecurity": ("label ns default pod-security.kubernetes.io/enforce=baseline", "label ns default pod-security.kubernetes.io/enforce-"),
-        "QuotaExceeded": ("create quota npus --hard=requests.huawei.com/Ascend910=0", "delete quota npus"),
+        "PodSecurity": (
+            "label ns default pod-security.kubernetes.io/enforce=baseline",
+            "label ns default pod-security.kubernetes.io/enforce-",
+        ),
+        "QuotaExceeded": (
+            "create quota npus --hard=requests.huawei.com/Ascend910=0",
+            "delete quota npus",
+        ),
         "RouterBlocked": ("create service clusterip chat --tcp=80", "delete service chat"),
     }[reason]
     cluster.kubectl(*block.split())
@@ -211,10 +272,25 @@ def test_monitoring_reads_only_metrics_that_exist(cluster):
     from ascend_runtime.afd.metrics import Metrics
 
     start(cluster, SCALABLE)
-    exported = {name.partition("{")[0] for pod in cluster.operators() for name in cluster.metrics(pod, 8080, NAMESPACE)}
+    exported = {
+        name.partition("{")[0]
+        for pod in cluster.operators()
+        for name in cluster.metrics(pod, 8080, NAMESPACE)
+    }
     exported |= {sample.name for family in Metrics("ffn", 0).collect() for sample in family.samples}
     documented = Path(bundled("docs/router.md")).read_text()
-    texts = [bundled(name).read_text() for name in ("charts/ascend-operator/files/alerts.yaml", "charts/ascend-operator/files/dashboard.json", "examples/keda.yaml")]
+    texts = [
+        bundled(name).read_text()
+        for name in (
+            "charts/ascend-operator/files/alerts.yaml",
+            "charts/ascend-operator/files/dashboard.json",
+            "examples/keda.yaml",
+        )
+    ]
     used = set(re.findall(r"ais_(?:router|operator|service|afd|instance_)\w+", "".join(texts)))
     assert len(used) > 8
-    assert {name for name in used - exported if name.removesuffix("_bucket").removeprefix("ais_router_") not in documented} == set()
+    assert {
+        name
+        for name in used - exported
+        if name.removesuffix("_bucket").removeprefix("ais_router_") not in documented
+    } == set()

@@ -30,9 +30,18 @@ def test_operators_have_the_schemas_of_the_pinned_wheel():
     [
         (lambda: torch_npu.npu_dynamic_quant(X), "npu::npu_dynamic_quant"),
         (lambda: torch.ops._C_ascend.npu_sign_bits_pack(X, 1), "_C_ascend::npu_sign_bits_pack"),
-        (lambda: torch_npu.npu_transpose_batchmatmul(X, X, bias=X), "Option bias of npu::npu_transpose_batchmatmul"),
-        (lambda: torch_npu.npu_fused_infer_attention_score(X, X, X, pre_tokens=5), "Option pre_tokens"),
-        (lambda: torch_npu.npu_rotary_mul(X, X, X, "interleave"), "npu_rotary_mul with rotary_mode='interleave'"),
+        (
+            lambda: torch_npu.npu_transpose_batchmatmul(X, X, bias=X),
+            "Option bias of npu::npu_transpose_batchmatmul",
+        ),
+        (
+            lambda: torch_npu.npu_fused_infer_attention_score(X, X, X, pre_tokens=5),
+            "Option pre_tokens",
+        ),
+        (
+            lambda: torch_npu.npu_rotary_mul(X, X, X, "interleave"),
+            "npu_rotary_mul with rotary_mode='interleave'",
+        ),
         (lambda: torch.npu.graph(None), "ACL graph capture"),
     ],
 )
@@ -43,7 +52,9 @@ def test_what_is_not_modelled_raises_by_name(call, named):
 
 def test_model_with_an_argument_that_upstream_lacks_is_refused():
     with pytest.raises(TypeError, match="axis"):
-        registry._kernel("swiglu", torch.ops.npu.npu_swiglu.default._schema, lambda input, axis: input)
+        registry._kernel(
+            "swiglu", torch.ops.npu.npu_swiglu.default._schema, lambda input, axis: input
+        )
 
 
 def test_a_transfer_is_a_copy_and_unset_memory_is_nan():
@@ -59,12 +70,19 @@ def test_cpu_binder_is_never_loaded_and_could_change_nothing():
 
     assert worker.bind_cpus.__module__ == "ascend_sandbox.npu.substitutions"
     assert not hasattr(cpu_binding, "CpuAlloc")
-    assert all(os.statvfs(path).f_flag & os.ST_RDONLY for path in ("/proc/irq", "/proc/sys", "/sys"))
+    assert all(
+        os.statvfs(path).f_flag & os.ST_RDONLY for path in ("/proc/irq", "/proc/sys", "/sys")
+    )
 
 
 def test_without_a_nodes_driver_there_is_no_emulator():
-    code = "import importlib.util, torch; print(importlib.util.find_spec('torch_npu'), hasattr(torch, 'npu'))"
-    isolated = subprocess.run([Path(sys.executable), "-I", "-c", code], capture_output=True, text=True, check=True)
+    code = (
+        "import importlib.util, torch; print(importlib.util.find_spec('torch_npu'), "
+        "hasattr(torch, 'npu'))"
+    )
+    isolated = subprocess.run(
+        [Path(sys.executable), "-I", "-c", code], capture_output=True, text=True, check=True
+    )
     assert isolated.stdout.split() == ["None", "False"]
 
 
@@ -80,7 +98,9 @@ def sample_greedily():
     from vllm_ascend.ops.triton.v2.sample.categorical_sample import categorical_sample
 
     rows = torch.arange(3, dtype=torch.int32)
-    return categorical_sample(torch.randn(3, 700), rows, torch.zeros(3), rows.long(), rows.long(), False, False)
+    return categorical_sample(
+        torch.randn(3, 700), rows, torch.zeros(3), rows.long(), rows.long(), False, False
+    )
 
 
 @pytest.mark.parametrize("kernel", [lambda: rotate(True), lambda: rotate(False), sample_greedily])

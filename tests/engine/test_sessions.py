@@ -18,7 +18,9 @@ from tests.engine.stars import run_members
 
 ROWS = Rows(2, 16, torch.float32, torch.device("npu:0"))
 HELLO = Hello(0, {"model": "m", "vLLM": "1", "FFN ranks": 1}, tensor_ranks=1, row_limit=8)
-ECHO = SimpleNamespace(prepare=lambda rows: None, compute=lambda layer, stage, rows: rows, synchronize=lambda: None)
+ECHO = SimpleNamespace(
+    prepare=lambda rows: None, compute=lambda layer, stage, rows: rows, synchronize=lambda: None
+)
 
 
 def outcomes(act, hello=HELLO):
@@ -87,7 +89,10 @@ def test_mismatch_is_an_error_on_both_sides(act, cause):
 @pytest.mark.parametrize(
     ("change", "cause"),
     [
-        ({"shared": {**HELLO.shared, "model": "n", "vLLM": "2"}}, "model is 'n' on attention and 'm' on FFN; vLLM is"),
+        (
+            {"shared": {**HELLO.shared, "model": "n", "vLLM": "2"}},
+            "model is 'n' on attention and 'm' on FFN; vLLM is",
+        ),
         ({"shared": {**HELLO.shared, "FFN ranks": 2}}, "FFN ranks is 2 on attention"),
         ({"row_limit": 9}, "Raise it to 9"),
         ({"rank": 3}, "which awaits {0}"),
@@ -98,13 +103,31 @@ def test_difference_at_meeting_is_named(change, cause):
 
 
 def config(**changes):
-    model = {"enforce_eager": True, "is_multimodal_model": False, "is_hybrid": False, "runner_type": "generate"}
+    model = {
+        "enforce_eager": True,
+        "is_multimodal_model": False,
+        "is_hybrid": False,
+        "runner_type": "generate",
+    }
     model |= {"hf_text_config": object(), "architecture": "LlamaForCausalLM"}
-    parallel = dict.fromkeys(("pipeline_parallel_size", "prefill_context_parallel_size", "decode_context_parallel_size"), 1)
+    parallel = dict.fromkeys(
+        ("pipeline_parallel_size", "prefill_context_parallel_size", "decode_context_parallel_size"),
+        1,
+    )
     parallel |= {"use_sequence_parallel_moe": False, "enable_eplb": False}
-    top = {"use_v2_model_runner": True, "lora_config": None, "speculative_config": None, "additional_config": {}}
-    model, parallel, top = ({key: changes.get(key, value) for key, value in part.items()} for part in (model, parallel, top))
-    return SimpleNamespace(model_config=SimpleNamespace(**model), parallel_config=SimpleNamespace(**parallel), **top)
+    top = {
+        "use_v2_model_runner": True,
+        "lora_config": None,
+        "speculative_config": None,
+        "additional_config": {},
+    }
+    model, parallel, top = (
+        {key: changes.get(key, value) for key, value in part.items()}
+        for part in (model, parallel, top)
+    )
+    return SimpleNamespace(
+        model_config=SimpleNamespace(**model), parallel_config=SimpleNamespace(**parallel), **top
+    )
 
 
 @pytest.mark.parametrize(
@@ -117,7 +140,10 @@ def config(**changes):
         ({"is_multimodal_model": True}, "multimodal"),
         ({"is_hybrid": True}, "hybrid"),
         ({"hf_text_config": SimpleNamespace(index_topk=2048)}, "sparse-attention"),
-        ({"architecture": "MixtralForCausalLM"}, "MixtralForCausalLM, whose layers it cannot split"),
+        (
+            {"architecture": "MixtralForCausalLM"},
+            "MixtralForCausalLM, whose layers it cannot split",
+        ),
     ],
 )
 def test_pod_refuses_what_admission_would(changes, named):

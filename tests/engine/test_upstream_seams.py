@@ -40,8 +40,15 @@ def test_sm_control():
 def test_step_dispatch():
     from vllm.v1.worker.gpu.dp_utils import dispatch_cg_and_sync_dp
 
-    asked = SimpleNamespace(use_ubatching=True, enable_dbo=True, dbo_decode_token_threshold=2, dbo_prefill_token_threshold=2)
-    batch, _ = dispatch_cg_and_sync_dp(None, 4, 999, None, 1, 0, need_eager=True, parallel_config=asked, allow_ubatching=True)
+    asked = SimpleNamespace(
+        use_ubatching=True,
+        enable_dbo=True,
+        dbo_decode_token_threshold=2,
+        dbo_prefill_token_threshold=2,
+    )
+    batch, _ = dispatch_cg_and_sync_dp(
+        None, 4, 999, None, 1, 0, need_eager=True, parallel_config=asked, allow_ubatching=True
+    )
     assert batch.num_ubatches == 1
 
 
@@ -57,7 +64,9 @@ def upstream_runner():
     from vllm.v1.worker.gpu.ubatch_utils import UBatchRunner
 
     runner = UBatchRunner.__new__(UBatchRunner)
-    runner.parallel_config = SimpleNamespace(data_parallel_size=2, data_parallel_rank=0, is_moe_model=True)
+    runner.parallel_config = SimpleNamespace(
+        data_parallel_size=2, data_parallel_rank=0, is_moe_model=True
+    )
     compilation = SimpleNamespace(fast_moe_cold_start=False, static_forward_context={})
     runner.vllm_config = SimpleNamespace(compilation_config=compilation)
     slices = [SimpleNamespace(num_tokens=1, token_slice=slice(n, n + 1)) for n in range(2)]
@@ -77,7 +86,11 @@ def test_sibling_abort():
         from vllm.v1.worker import ubatching
 
         runner, slices, contexts = upstream_runner()
-        runner.num_ubatches, runner.device, runner.comm_stream = 2, torch.device("npu:0"), current_stream()
+        runner.num_ubatches, runner.device, runner.comm_stream = (
+            2,
+            torch.device("npu:0"),
+            current_stream(),
+        )
         runner.sm_control, runner.ready_barrier = contextlib.nullcontext(), threading.Barrier(3)
         yields = []
 
@@ -87,7 +100,11 @@ def test_sibling_abort():
             yields.append("parking")
             ubatching.dbo_yield()
 
-        arguments = model, {"positions": torch.arange(2)}, SimpleNamespace(slices=slices, forward_contexts=contexts)
+        arguments = (
+            model,
+            {"positions": torch.arange(2)},
+            SimpleNamespace(slices=slices, forward_contexts=contexts),
+        )
         step = threading.Thread(target=runner.run, args=arguments, daemon=True)
         step.start()
         step.join(3)
@@ -102,7 +119,11 @@ def test_skipped_modules():
     from vllm.model_executor.models.qwen3_moe import Qwen3MoeDecoderLayer
 
     # A new parameter may be the way to leave half of a layer out.
-    assert list(inspect.signature(Qwen3MoeDecoderLayer.__init__).parameters)[1:] == ["vllm_config", "prefix", "is_fused_checkpoint_transposed"]
+    assert list(inspect.signature(Qwen3MoeDecoderLayer.__init__).parameters)[1:] == [
+        "vllm_config",
+        "prefix",
+        "is_fused_checkpoint_transposed",
+    ]
 
 
 class Onlooker:
@@ -112,7 +133,9 @@ class Onlooker:
         from vllm.v1.worker.gpu import model_runner, ubatch_utils
 
         seams = model_runner.dispatch_cg_and_sync_dp, ubatch_utils.create_sm_control_context
-        patched = [seam.__module__ for seam in seams if seam.__module__.startswith("ascend_runtime")]
+        patched = [
+            seam.__module__ for seam in seams if seam.__module__.startswith("ascend_runtime")
+        ]
         model = self.get_model()
         patched += [type(m).__name__ for m in model.modules() if "Elsewhere" in type(m).__name__]
         patched += [name for name in sys.modules if name.startswith("ascend_runtime.dbo.model")]
@@ -127,7 +150,9 @@ def test_without_an_ffn_role_both_runners_are_upstreams_and_right(v2, runner, or
         work = Workloads(plain.wait_until_started(), MODEL, oracle, seed=2)
         requests: list[Request] = [work.request(length) for length in (5, 400, 23)]
         assert work.wrong(requests, plain.generate(requests)) == []
-        assert plain.rpc("ours_and_runner") == [[[], "vllm_ascend.worker.worker", f"vllm_ascend.worker.{runner}"]]
+        assert plain.rpc("ours_and_runner") == [
+            [[], "vllm_ascend.worker.worker", f"vllm_ascend.worker.{runner}"]
+        ]
 
 
 def test_installing_the_package_registers_no_vllm_plugin():

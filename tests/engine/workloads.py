@@ -67,7 +67,8 @@ class Workloads:
         return all(abs(a - b) <= tolerance(self.model) for a, b in pairs)
 
     def check(self, requests):
-        """Split and unsplit runs both equal transformers, and each other. Returns the split steps."""
+        """Split and unsplit runs both equal transformers, and each other. Returns the split
+        steps."""
         whole, whole_steps = self.run(requests, split=False)
         halved, steps = self.run(requests)
         assert self.wrong(requests, whole) == []

@@ -78,7 +78,9 @@ def word_tokenizer():
 
     words = Tokenizer(models.WordLevel({f"w{i}": i for i in range(SHAPE["vocab_size"])}, "w0"))
     words.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
-    return transformers.PreTrainedTokenizerFast(tokenizer_object=words, eos_token=AddedToken("w2", single_word=True))
+    return transformers.PreTrainedTokenizerFast(
+        tokenizer_object=words, eos_token=AddedToken("w2", single_word=True)
+    )
 
 
 def save_text_model(config, folder):

@@ -17,13 +17,19 @@ from tests.support import models, tools
 PYTEST = [sys.executable, "-m", "pytest"]
 ON_EMULATOR = [str(Path(sys.executable).with_name("aisctl")), "sandbox", "run", "--", "pytest"]
 # These share a cluster whose nodes only admit pods.
-SHARING = ["tests/cluster/test_admission.py", "tests/cluster/test_node.py", "tests/cluster/test_operations.py"]
+SHARING = [
+    "tests/cluster/test_admission.py",
+    "tests/cluster/test_node.py",
+    "tests/cluster/test_operations.py",
+]
 LONGEST_FIRST = ["tests/cluster/test_lossless.py", "tests/cluster/test_serving.py"]
 GIB_PER_SUITE = 9
 
 
 def suites():
-    others = sorted({str(path) for path in Path("tests/cluster").glob("test_*.py")} - {*SHARING, *LONGEST_FIRST})
+    others = sorted(
+        {str(path) for path in Path("tests/cluster").glob("test_*.py")} - {*SHARING, *LONGEST_FIRST}
+    )
     return [
         [*ON_EMULATOR, "tests/engine"],
         *([*PYTEST, path] for path in LONGEST_FIRST),
@@ -37,17 +43,36 @@ def run(command):
     began = time.monotonic()
     with tempfile.TemporaryDirectory() as scratch:
         report = Path(scratch, "report.xml")
-        options = ["-q", "--tb=short", "-p", "no:cacheprovider", f"--junitxml={report}", f"--basetemp={scratch}/tmp"]
+        options = [
+            "-q",
+            "--tb=short",
+            "-p",
+            "no:cacheprovider",
+            f"--junitxml={report}",
+            f"--basetemp={scratch}/tmp",
+        ]
         result = subprocess.run(
-            [*command, *options, *sys.argv[1:]], stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, check=False
+            [*command, *options, *sys.argv[1:]],
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            text=True,
+            check=False,
         )
         totals = ElementTree.parse(report).find("testsuite").attrib if report.exists() else {}
-    tests, failures, errors, skipped = (int(totals.get(key, 0)) for key in ("tests", "failures", "errors", "skipped"))
+    tests, failures, errors, skipped = (
+        int(totals.get(key, 0)) for key in ("tests", "failures", "errors", "skipped")
+    )
     # 5 is pytest's code for a filter that matched nothing.
     broke = result.returncode not in ((0, 5) if sys.argv[1:] else (0,))
     failed = max(failures + errors, broke)
     name = " ".join(word for word in command if word.startswith("tests"))
-    print(f"{name}: {'FAILED' if failed else 'ok'}, {tests} tests in {time.monotonic() - began:.0f} s", flush=True)
+    print(
+        (
+            f"{name}: {'FAILED' if failed else 'ok'}, {tests} tests in "
+            f"{time.monotonic() - began:.0f} s"
+        ),
+        flush=True,
+    )
     if failed:
         print(result.stdout[-60000:], flush=True)
     return Counter(passed=max(0, tests - failed - skipped), failed=failed, skipped=skipped)
@@ -57,7 +82,9 @@ def main():
     tools.folder()
     kernels.ensure(print)
     models.folder()
-    at_once = max(1, min(len(os.sched_getaffinity(0)), int(memory.available_gib() // GIB_PER_SUITE)))
+    at_once = max(
+        1, min(len(os.sched_getaffinity(0)), int(memory.available_gib() // GIB_PER_SUITE))
+    )
     with ThreadPoolExecutor(at_once) as pool:
         total = sum(pool.map(run, suites()), Counter())
     print(f"{total['passed']} passed, {total['failed']} failed, {total['skipped']} skipped")

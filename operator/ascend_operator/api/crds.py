@@ -126,7 +126,7 @@ def _service() -> Object:
         "x-kubernetes-list-map-keys": ["type"],
     }
     root = {
-        "description": "A language model served on Huawei Ascend NPUs, behind an OpenAI-compatible API.",
+        "description": "A language model on Huawei Ascend NPUs, with an OpenAI-compatible API.",
         "properties": {"spec": spec | {"x-kubernetes-validations": _SPEC_RULES}, "status": status},
         "x-kubernetes-validations": [_SERVICE_NAME_RULE],
     }

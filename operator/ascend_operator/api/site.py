@@ -1,11 +1,15 @@
 """What differs between clusters. The chart writes it from its values."""
 
-from typing import Literal
+from typing import Literal, get_args
 
 from pydantic import Field
 
 from ascend_operator.api.base import Model, Object
 from ascend_operator.api.spec import Accelerator
+
+_RUNTIME_IMAGES: dict[Accelerator, str] = {
+    chip: f"ascend-runtime:0.1.0-{chip.lower()}" for chip in get_args(Accelerator)
+}
 
 
 class HostMount(Model):
@@ -50,14 +54,7 @@ class Pool(Model):
 
 class Site(Model):
     operator_image: str = "ascend-operator:0.1.0"
-    runtime_images: dict[Accelerator, str] = Field(
-        default_factory=lambda: {
-            "A2": "ascend-runtime:0.1.0-a2",
-            "A3": "ascend-runtime:0.1.0-a3",
-            "A5": "ascend-runtime:0.1.0-a5",
-            "310P": "ascend-runtime:0.1.0-310p",
-        }
-    )
+    runtime_images: dict[Accelerator, str] = Field(default_factory=_RUNTIME_IMAGES.copy)
     image_pull_secrets: list[str] = Field(default_factory=list)
     hugging_face_endpoint: str | None = None
     model_scope_endpoint: str | None = None

@@ -85,7 +85,8 @@ class Status(Stored):
     observed_generation: int = 0
     """The generation that the operator last looked at."""
     conditions: list[Condition] = Field(default_factory=list)
-    """Accepted: the spec can work. Ready: requests are served. Progressing: a change is under way."""
+    """Accepted: the spec can work. Ready: requests are served. Progressing: a change is under
+    way."""
     revision: str | None = None
     """The ControllerRevision of the last accepted spec. A refused edit leaves it in force."""
     controls: Controls | None = None

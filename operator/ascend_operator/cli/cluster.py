@@ -18,7 +18,9 @@ def _in_cluster(module: str) -> Any:
         async def connected() -> int:
             async with await Kube.connect(arguments.kubeconfig) as kube:
                 command = importlib.import_module(f"ascend_operator.cli.{module}")
-                return int(await command.run(kube, arguments.namespace or kube.namespace, arguments))
+                return int(
+                    await command.run(kube, arguments.namespace or kube.namespace, arguments)
+                )
 
         try:
             return asyncio.run(connected())
@@ -43,7 +45,9 @@ def add_command(commands: Any, name: str, summary: str) -> argparse.ArgumentPars
 
 
 def _add_qualify(commands: Any) -> None:
-    add = add_command(commands, "qualify", "Check the cluster's NPUs, and write a report").add_argument
+    add = add_command(
+        commands, "qualify", "Check the cluster's NPUs, and write a report"
+    ).add_argument
     for flag, choices in (
         ("--steps", ("operators", "transfer", "dbo", "gsm8k")),
         ("--modes", ("D2D", "D2H")),

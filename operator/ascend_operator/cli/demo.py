@@ -40,7 +40,9 @@ def _check_free(port: int) -> None:
         socket.create_server(("127.0.0.1", port)).close()
     except OSError as error:
         reason = "is in use" if "in use" in str(error) else "is not allowed"
-        raise CommandError(f"Port {port} of 127.0.0.1 {reason}. Choose another with --port.") from error
+        raise CommandError(
+            f"Port {port} of 127.0.0.1 {reason}. Choose another with --port."
+        ) from error
 
 
 def _manifest(uri: str | None, progress: Progress) -> str:
@@ -57,7 +59,9 @@ def _manifest(uri: str | None, progress: Progress) -> str:
 
 def _pods(sandbox: Sandbox) -> list[Any]:
     selector = f"--selector={contract.SERVICE_LABEL}={NAME}"
-    return list(json.loads(sandbox.output("kubectl", "get", "pods", selector, "-o", "json"))["items"])
+    return list(
+        json.loads(sandbox.output("kubectl", "get", "pods", selector, "-o", "json"))["items"]
+    )
 
 
 def _wait_until_ready(sandbox: Sandbox, progress: Progress) -> None:
@@ -81,7 +85,9 @@ def _wait_until_ready(sandbox: Sandbox, progress: Progress) -> None:
         if ready and ready.status == "True":
             return
         time.sleep(2)
-    raise CommandError(f"The service was not ready after {_READY_SECONDS} s: {ready and ready.message}")
+    raise CommandError(
+        f"The service was not ready after {_READY_SECONDS} s: {ready and ready.message}"
+    )
 
 
 def _chat(question: str) -> dict[str, Any]:
@@ -122,9 +128,16 @@ def _show_answer(url: str, progress: Progress) -> None:
 def _show_overlap(sandbox: Sandbox) -> None:
     (ffn,) = (pod for pod in _pods(sandbox) if observed.pod(pod).role == "ffn")
     path = f"/api/v1/namespaces/default/pods/{ffn['metadata']['name']}:{ports.BY_ROLE['ffn'].http}"
-    families = text_string_to_metric_families(sandbox.output("kubectl", "get", f"--raw={path}/proxy/metrics"))
-    steps = {s.labels["split"]: s.value for f in families if f.name == "ais_afd_steps" for s in f.samples}
-    print(f"Dual-batch overlap split {steps['true']:.0f} of {sum(steps.values()):.0f} steps (emulated NPU).\n")
+    families = text_string_to_metric_families(
+        sandbox.output("kubectl", "get", f"--raw={path}/proxy/metrics")
+    )
+    steps = {
+        s.labels["split"]: s.value for f in families if f.name == "ais_afd_steps" for s in f.samples
+    }
+    print(
+        f"Dual-batch overlap split {steps['true']:.0f} of {sum(steps.values()):.0f} steps "
+        "(emulated NPU).\n"
+    )
 
 
 def _serve(sandbox: Sandbox, manifest: str, port: int, progress: Progress, *, once: bool) -> None:
@@ -140,8 +153,15 @@ def _serve(sandbox: Sandbox, manifest: str, port: int, progress: Progress, *, on
         _show_overlap(sandbox)
         for kind in ("ais", "pods"):
             print(f"$ kubectl get {kind}\n{sandbox.output('kubectl', 'get', kind)}")
-        print("Without --once it keeps serving, for these:" if once else "Serving until Ctrl-C. In another shell:")
-        print(f"  curl {url} -H 'Content-Type: application/json' \\\n    -d '{json.dumps(_chat('Hello!'))}'")
+        print(
+            "Without --once it keeps serving, for these:"
+            if once
+            else "Serving until Ctrl-C. In another shell:"
+        )
+        print(
+            f"  curl {url} -H 'Content-Type: application/json' \\\n    -d "
+            f"'{json.dumps(_chat('Hello!'))}'"
+        )
         print(f"  {shell_setup()}\n  kubectl get ais,pods\n  kubectl ais status {NAME}", flush=True)
         with contextlib.suppress(KeyboardInterrupt):
             while not once:

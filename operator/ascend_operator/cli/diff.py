@@ -27,7 +27,9 @@ def changes(name: str, spec: Spec, status: Status, revision: Revision) -> Iterat
             yield f"{role}: removed, draining {count} instances"
         elif role not in revision.templates:
             yield f"{role}: added"
-        elif fields := _fields(revision.templates[role].load()["meaning"], meaning.of_role(name, spec, role)):
+        elif fields := _fields(
+            revision.templates[role].load()["meaning"], meaning.of_role(name, spec, role)
+        ):
             yield f"{role}: {count} instances replaced, for {fields}"
         elif pairing != meaning.pairing(name, spec):
             yield f"{role}: {count} instances replaced, as the other role's KV cache changes"
@@ -58,9 +60,16 @@ async def _describe(kube: Kube, namespace: str, document: Object) -> list[str]:
     try:
         checked = await kube.call(method, path, proposed, dryRun="All", fieldValidation="Strict")
     except ApiError as error:
-        raise CommandError(f"{name} would be refused, and nothing would restart: {error}") from error
-    spec, status = edits.parsed(checked["spec"]), Status.model_validate((live or {}).get("status", {}))
-    stored = status.revision and await kube.find(path_of("apps/v1", "ControllerRevision", namespace, status.revision))
+        raise CommandError(
+            f"{name} would be refused, and nothing would restart: {error}"
+        ) from error
+    spec, status = (
+        edits.parsed(checked["spec"]),
+        Status.model_validate((live or {}).get("status", {})),
+    )
+    stored = status.revision and await kube.find(
+        path_of("apps/v1", "ControllerRevision", namespace, status.revision)
+    )
     if not stored or spec is None:
         return ["nothing runs yet, so nothing restarts"]
     revision = Revision.from_data(stored["metadata"]["name"], stored["data"])

@@ -20,7 +20,11 @@ def _with_sandbox(module: str, function: str) -> Any:
         from ascend_sandbox.errors import SandboxError
 
         try:
-            return int(getattr(importlib.import_module(f"ascend_operator.cli.{module}"), function)(arguments))
+            return int(
+                getattr(importlib.import_module(f"ascend_operator.cli.{module}"), function)(
+                    arguments
+                )
+            )
         except SandboxError as error:
             raise CommandError(str(error)) from error
 
@@ -29,7 +33,9 @@ def _with_sandbox(module: str, function: str) -> Any:
 
 def _port(text: str) -> int:
     if not text.isdecimal() or int(text) > 65535:
-        raise argparse.ArgumentTypeError(f"{text!r} is no port: give 1 to 65535, or 0 for any free one")
+        raise argparse.ArgumentTypeError(
+            f"{text!r} is no port: give 1 to 65535, or 0 for any free one"
+        )
     return int(text)
 
 
@@ -44,13 +50,17 @@ def add_commands(commands: Any) -> None:
     actions = sandbox.add_subparsers(required=True, metavar="ACTION")
 
     def action(name: str, summary: str) -> argparse.ArgumentParser:
-        parser: argparse.ArgumentParser = actions.add_parser(name, help=summary, description=summary)
+        parser: argparse.ArgumentParser = actions.add_parser(
+            name, help=summary, description=summary
+        )
         parser.set_defaults(run=_with_sandbox("sandbox", name))
         return parser
 
     chips = ("A2", "A3")
     up = action("up", "Start it in the background, with the operator installed")
-    up.add_argument("--nodes", nargs="+", choices=chips, default=chips, help="one chip for each node")
+    up.add_argument(
+        "--nodes", nargs="+", choices=chips, default=chips, help="one chip for each node"
+    )
     up.add_argument("--admit-only", action="store_true", help="report serving pods ready, unrun")
     up.add_argument("--api-port", type=_port, default=0, help="on 127.0.0.1; default: any")
     up.add_argument("-f", "--values", action="append", default=[], help="a Helm values file")

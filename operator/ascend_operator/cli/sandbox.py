@@ -27,7 +27,8 @@ class Progress:
 def shell_setup() -> str:
     """With a path, since `make demo` puts no aisctl on the user's."""
     beside_python = Path(sys.executable).with_name("aisctl")
-    return f'eval "$({shlex.quote(str(beside_python)) if beside_python.exists() else "aisctl"} sandbox env)"'
+    aisctl = shlex.quote(str(beside_python)) if beside_python.exists() else "aisctl"
+    return f'eval "$({aisctl} sandbox env)"'
 
 
 def _running() -> Sandbox:

@@ -19,7 +19,9 @@ async def fetch(kube: Kube, namespace: str, name: str) -> tuple[Object, list[obs
     if name not in names:
         known = f"It has: {', '.join(names)}." if names else "Choose another with -n."
         raise CommandError(f"Namespace {namespace} has no service {name!r}. {known}")
-    pods = await kube.items(path_of("v1", "Pod", namespace), labelSelector=f"{contract.SERVICE_LABEL}={name}")
+    pods = await kube.items(
+        path_of("v1", "Pod", namespace), labelSelector=f"{contract.SERVICE_LABEL}={name}"
+    )
     return services[names.index(name)], [observed.pod(pod) for pod in pods]
 
 

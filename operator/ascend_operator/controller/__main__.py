@@ -39,7 +39,11 @@ def _arguments() -> argparse.Namespace:
 
 
 async def _lead(
-    arguments: argparse.Namespace, site: Site, kube: Kube, parts: monitoring.Collector, stop: asyncio.Event
+    arguments: argparse.Namespace,
+    site: Site,
+    kube: Kube,
+    parts: monitoring.Collector,
+    stop: asyncio.Event,
 ) -> None:
     cache, queue = parts.cache, parts.queue
     await parts.leadership.acquire()
@@ -74,11 +78,17 @@ async def _run(arguments: argparse.Namespace, site: Site) -> None:
     async with await Kube.connect() as kube:
         queue = Queue()
         cache = Cache(queue.add)
-        leadership = Leadership(kube, arguments.lease, f"{socket.gethostname()}_{uuid.uuid4().hex[:8]}")
-        parts = monitoring.Collector(cache, queue, Writer(kube, cache, leadership.stop_unless_held), leadership)
+        leadership = Leadership(
+            kube, arguments.lease, f"{socket.gethostname()}_{uuid.uuid4().hex[:8]}"
+        )
+        parts = monitoring.Collector(
+            cache, queue, Writer(kube, cache, leadership.stop_unless_held), leadership
+        )
         servers = [await monitoring.serve(parts, arguments.metrics_port)]
         if arguments.certificates:
-            servers.append(await webhook.serve(site, arguments.webhook_port, arguments.certificates))
+            servers.append(
+                await webhook.serve(site, arguments.webhook_port, arguments.certificates)
+            )
         try:
             async with asyncio.TaskGroup() as tasks:
                 tasks.create_task(_lead(arguments, site, kube, parts, stop))

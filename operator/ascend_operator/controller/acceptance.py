@@ -46,7 +46,9 @@ def _accepted(stored: revision.Revision, spec: Spec, warnings: list[Finding]) ->
     return Outcome(Verdict("True", reason, _listed(warnings)), (stored, meaning.controls(spec)))
 
 
-async def _inspect(family: Family, spec: Spec, site: Site, writer: Writer) -> tuple[ModelFacts, str] | Outcome:
+async def _inspect(
+    family: Family, spec: Spec, site: Site, writer: Writer
+) -> tuple[ModelFacts, str] | Outcome:
     pool = pool_of(spec, site)
     assert pool is not None
     manifest = family.owner.adopt(inspection.pod(family.owner.name, spec, pool, site))
@@ -68,7 +70,10 @@ async def _inspect(family: Family, spec: Spec, site: Site, writer: Writer) -> tu
         except ValidationError:
             pod = pod._replace(ending=f"its summary is unreadable: {pod.ending}")
     if pod and pod.ending:
-        if time.time() >= pod.ended_at + RETRY_SECONDS and family.accepted.reason == "InspectionFailed":
+        if (
+            time.time() >= pod.ended_at + RETRY_SECONDS
+            and family.accepted.reason == "InspectionFailed"
+        ):
             await writer.delete("Pod", family.owner.namespace, name, pod.uid)
         return failed(pod.ending)
     if pod and pod.trouble:
@@ -76,7 +81,11 @@ async def _inspect(family: Family, spec: Spec, site: Site, writer: Writer) -> tu
     if family.is_observed and family.accepted.reason == "InspectionFailed":
         # The cause stays in view while the next try runs.
         return Outcome(family.accepted, inspection=name, retry=True)
-    return Outcome(Verdict("Unknown", "Inspecting", f"Reading {spec.model.uri}"), inspection=name, retry=pod is None)
+    return Outcome(
+        Verdict("Unknown", "Inspecting", f"Reading {spec.model.uri}"),
+        inspection=name,
+        retry=pod is None,
+    )
 
 
 async def decide(family: Family, site: Site, writer: Writer) -> Outcome:
@@ -111,9 +120,15 @@ async def decide(family: Family, site: Site, writer: Writer) -> Outcome:
     if stored is None:
         stored = revision.build(name, found.spec, site, facts.dump(), current)
         try:
-            await writer.create(objects.stored_revision(family.owner, stored, family.last_revision_number + 1))
+            await writer.create(
+                objects.stored_revision(family.owner, stored, family.last_revision_number + 1)
+            )
         except RefusedError as error:
-            return Outcome(Verdict("Unknown", "RevisionRefused", str(error)), inspection=inspected_by, retry=True)
+            return Outcome(
+                Verdict("Unknown", "RevisionRefused", str(error)),
+                inspection=inspected_by,
+                retry=True,
+            )
         # Only a revision that the watch has shown is certain to be the one that is stored.
         waiting = Verdict("Unknown", "Storing", f"Storing revision {stored.name}")
         return Outcome(waiting, inspection=inspected_by, retry=True)

@@ -53,7 +53,11 @@ class RoleState(NamedTuple):
 
 
 def _failure_condition(raw: Object, kind: str) -> str | None:
-    failing = (c for c in raw.get("status", {}).get("conditions", ()) if c["type"] == kind and c["status"] == "True")
+    failing = (
+        c
+        for c in raw.get("status", {}).get("conditions", ())
+        if c["type"] == kind and c["status"] == "True"
+    )
     return next((observed.one_line(condition.get("message", kind)) for condition in failing), None)
 
 
@@ -68,7 +72,9 @@ def _detail(kind: str, raw: Object) -> Any:
         return _failure_condition(raw, "Unschedulable")
     if kind == "ControllerRevision":
         try:
-            return StoredRevision(raw["revision"], Revision.from_data(raw["metadata"]["name"], raw["data"]))
+            return StoredRevision(
+                raw["revision"], Revision.from_data(raw["metadata"]["name"], raw["data"])
+            )
         except UnknownFormatError as error:
             return StoredRevision(raw["revision"], error)
     return None
@@ -89,7 +95,9 @@ def _is_older(one: Object, other: Object) -> bool:
 class Cache:
     on_change: Callable[[Key], None]
     services: dict[Key, Object] = field(default_factory=dict)
-    children: dict[Key, dict[tuple[str, str], Child]] = field(default_factory=lambda: defaultdict(dict))
+    children: dict[Key, dict[tuple[str, str], Child]] = field(
+        default_factory=lambda: defaultdict(dict)
+    )
     # Our writes that no watch has shown yet: what was applied, and until when to believe it.
     in_flight: dict[tuple[str, str, str], tuple[str | None, float]] = field(default_factory=dict)
     faults: observed.Faults = field(default_factory=dict)
@@ -126,10 +134,14 @@ class Cache:
         if before != child and not (is_ours and child is not None and child.detail is None):
             self.on_change(key)
 
-    async def watch_children(self, kube: Kube, kind: str, namespace: str | None, listed: asyncio.Event) -> None:
+    async def watch_children(
+        self, kube: Kube, kind: str, namespace: str | None, listed: asyncio.Event
+    ) -> None:
         def place(raw: Object) -> tuple[Key, str]:
             metadata = raw["metadata"]
-            return (metadata["namespace"], metadata["labels"][contract.SERVICE_LABEL]), metadata["name"]
+            return (metadata["namespace"], metadata["labels"][contract.SERVICE_LABEL]), metadata[
+                "name"
+            ]
 
         def on_event(raw: Object, deleted: bool) -> None:
             key, name = place(raw)

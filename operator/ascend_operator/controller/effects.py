@@ -22,13 +22,22 @@ def asked_replicas(family: Family, revision: Revision, controls: Controls) -> di
         # Without its role object, a service stays as large as it is.
         running = sum(r.role == role and r.phase != "Draining" for r in family.status.instances)
         pinned = scaling.pinned(controls)[role]
-        asked[role] = pinned if pinned is not None else scaled.detail.replicas if scaled else running or 1
+        asked[role] = (
+            pinned if pinned is not None else scaled.detail.replicas if scaled else running or 1
+        )
     return asked
 
 
 class Effects:
-    def __init__(self, family: Family, revision: Revision, controls: Controls, writer: Writer) -> None:
-        self._family, self._revision, self._controls, self._writer = family, revision, controls, writer
+    def __init__(
+        self, family: Family, revision: Revision, controls: Controls, writer: Writer
+    ) -> None:
+        self._family, self._revision, self._controls, self._writer = (
+            family,
+            revision,
+            controls,
+            writer,
+        )
         self._owner = family.owner
 
     async def carry_out(
@@ -58,10 +67,14 @@ class Effects:
         version = [revision.front_hash, self._controls.router_replicas]
         present = {key: child for key, child in family.children.items() if key[0] in _FRONT_KINDS}
         applied = names.digest(version)
-        if len(present) == revision.front_size and all(c.applied == applied for c in present.values()):
+        if len(present) == revision.front_size and all(
+            c.applied == applied for c in present.values()
+        ):
             return
         for item in objects.front(self._owner, revision, self._controls.router_replicas):
-            await self._writer.apply(item, present.pop((item["kind"], item["metadata"]["name"]), None), version)
+            await self._writer.apply(
+                item, present.pop((item["kind"], item["metadata"]["name"]), None), version
+            )
         for (kind, name), child in present.items():
             await self._writer.delete(kind, self._owner.namespace, name, child.uid)
 
@@ -73,18 +86,28 @@ class Effects:
         if known.detail.replicas != asked:
             await self._writer.patch_role(self._owner.namespace, name, "spec", {"replicas": asked})
             if self._family.is_observed:
-                message = f"spec.{role}.replicas fixes the count at {asked}. Remove it to scale {name}."
+                message = (
+                    f"spec.{role}.replicas fixes the count at {asked}. Remove it to scale {name}."
+                )
                 await self._writer.event(self._owner, "ReplicasPinned", message, warning=True)
-        leaders = {contract.SERVICE_LABEL: self._owner.name, contract.ROLE_LABEL: role, contract.MEMBER_LABEL: "0"}
+        leaders = {
+            contract.SERVICE_LABEL: self._owner.name,
+            contract.ROLE_LABEL: role,
+            contract.MEMBER_LABEL: "0",
+        }
         status = RoleStatus(
-            replicas=sum(record.role == role and record.phase != "Draining" for record in instances),
+            replicas=sum(
+                record.role == role and record.phase != "Draining" for record in instances
+            ),
             ready_replicas=conditions.count(instances, role, "Ready"),
             selector=",".join(f"{label}={value}" for label, value in leaders.items()),
         ).dump()
         if known.detail.status != status:
             await self._writer.patch_role(self._owner.namespace, name, "status", status)
 
-    async def _budget(self, role: str, wanted: int, instances: list[Instance], shape_of: rollout.ShapeOf) -> None:
+    async def _budget(
+        self, role: str, wanted: int, instances: list[Instance], shape_of: rollout.ShapeOf
+    ) -> None:
         sizes = [shape_of(r).size for r in instances if r.role == role and r.phase != "Draining"]
         pods = sum(sizes) + max(0, wanted - len(sizes)) * self._revision.templates[role].size
         at_once = max(1, self._controls.rollout.max_unavailable)
@@ -95,7 +118,9 @@ class Effects:
     async def _start(self, record: Instance) -> None:
         template = self._family.revisions[record.revision].templates[record.role]
         for item in objects.instance(self._owner, template, record):
-            await self._writer.create(item, self._family.get(item["kind"], item["metadata"]["name"]))
+            await self._writer.create(
+                item, self._family.get(item["kind"], item["metadata"]["name"])
+            )
 
     async def _tidy(self, instances: list[Instance]) -> None:
         service, roles = self._owner.name, self._revision.templates

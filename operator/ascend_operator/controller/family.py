@@ -16,8 +16,12 @@ class Family:
         self.owner = Owner(metadata["name"], metadata["namespace"], metadata["uid"])
         self.generation: int = metadata["generation"]
         self.status = Status.model_validate(raw.get("status", {}))
-        self.children = {key: child for key, child in children.items() if child.owner == self.owner.uid}
-        labelled: list[Pod] = [child.detail for (kind, _), child in children.items() if kind == "Pod"]
+        self.children = {
+            key: child for key, child in children.items() if child.owner == self.owner.uid
+        }
+        labelled: list[Pod] = [
+            child.detail for (kind, _), child in children.items() if kind == "Pod"
+        ]
         self.routers = [pod for pod in labelled if pod.role == "router"]
         self.pods: list[Pod] = list(self.details("Pod").values())
         # Pods of a deleted namesake may still be draining, and must share no name with ours.
@@ -39,10 +43,14 @@ class Family:
     @property
     def accepted(self) -> Verdict:
         found = self.status.condition("Accepted")
-        return Verdict(found.status, found.reason, found.message) if found else Verdict("Unknown", "")
+        return (
+            Verdict(found.status, found.reason, found.message) if found else Verdict("Unknown", "")
+        )
 
     def get(self, kind: str, name: str) -> Child | None:
         return self.children.get((kind, name))
 
     def details(self, kind: str) -> Object:
-        return {name: child.detail for (found, name), child in self.children.items() if found == kind}
+        return {
+            name: child.detail for (found, name), child in self.children.items() if found == kind
+        }

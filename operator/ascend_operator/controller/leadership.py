@@ -58,13 +58,17 @@ class Leadership:
                 self._seen = lease["metadata"]["resourceVersion"], time.monotonic()
             if holder and holder != self._identity and began < self._seen[1] + _LEASE_SECONDS:
                 return
-            await self._kube.call("PUT", f"{self._leases}/{self._name}", lease | {"spec": self._spec(self._identity)})
+            await self._kube.call(
+                "PUT", f"{self._leases}/{self._name}", lease | {"spec": self._spec(self._identity)}
+            )
         self._may_act_until = began + _ACTING_SECONDS
 
     async def _attempt(self) -> None:
         until = self._may_act_until
         try:
-            await asyncio.wait_for(self._claim(), _ACTING_SECONDS if until is None else until - time.monotonic())
+            await asyncio.wait_for(
+                self._claim(), _ACTING_SECONDS if until is None else until - time.monotonic()
+            )
         except TRANSIENT_ERRORS as error:
             # A conflict only means that another replica was quicker.
             if not (isinstance(error, ApiError) and error.status == 409):
@@ -88,4 +92,6 @@ class Leadership:
         with contextlib.suppress(*TRANSIENT_ERRORS):
             lease = await self._kube.call("GET", f"{self._leases}/{self._name}")
             if lease["spec"].get("holderIdentity") == self._identity:
-                await self._kube.call("PUT", f"{self._leases}/{self._name}", lease | {"spec": self._spec("")})
+                await self._kube.call(
+                    "PUT", f"{self._leases}/{self._name}", lease | {"spec": self._spec("")}
+                )

@@ -22,29 +22,45 @@ class Collector:
     leadership: Leadership
 
     def collect(self) -> Iterator[Metric]:
-        yield GaugeMetricFamily("ais_operator_leader", "1 on the acting replica.", self.leadership.is_leader)
-        yield GaugeMetricFamily("ais_operator_queue_depth", "Services waiting their turn.", len(self.queue))
+        yield GaugeMetricFamily(
+            "ais_operator_leader", "1 on the acting replica.", self.leadership.is_leader
+        )
+        yield GaugeMetricFamily(
+            "ais_operator_queue_depth", "Services waiting their turn.", len(self.queue)
+        )
         yield CounterMetricFamily("ais_operator_reconciles", "Reconciliations.", self.queue.runs)
-        yield CounterMetricFamily("ais_operator_errors", "Reconciliations that failed.", self.queue.errors)
-        yield CounterMetricFamily("ais_operator_writes", "Writes to the API server.", self.writer.writes)
+        yield CounterMetricFamily(
+            "ais_operator_errors", "Reconciliations that failed.", self.queue.errors
+        )
+        yield CounterMetricFamily(
+            "ais_operator_writes", "Writes to the API server.", self.writer.writes
+        )
         # Prometheus sets `namespace` and `service` from the scrape target.
         which = ["ais_namespace", "ais_name"]
         conditions = GaugeMetricFamily(
-            "ais_service_condition", "1 if the condition holds.", labels=[*which, "condition", "reason"]
+            "ais_service_condition",
+            "1 if the condition holds.",
+            labels=[*which, "condition", "reason"],
         )
-        phases = GaugeMetricFamily("ais_service_instances", "Instances.", labels=[*which, "role", "phase"])
+        phases = GaugeMetricFamily(
+            "ais_service_instances", "Instances.", labels=[*which, "role", "phase"]
+        )
         restarts = CounterMetricFamily(
             "ais_instance_restarts", "Restarts of an instance.", labels=[*which, "ais_instance"]
         )
         for key, service in self.cache.services.items():
             status = service.get("status", {})
             for found in status.get("conditions", ()):
-                conditions.add_metric([*key, found["type"], found["reason"]], found["status"] == "True")
+                conditions.add_metric(
+                    [*key, found["type"], found["reason"]], found["status"] == "True"
+                )
             instances = status.get("instances", ())
             for kind, count in Counter((i["role"], i["phase"]) for i in instances).items():
                 phases.add_metric([*key, *kind], count)
             for instance in instances:
-                restarts.add_metric([*key, f"{instance['role']}-{instance['index']}"], instance["restarts"])
+                restarts.add_metric(
+                    [*key, f"{instance['role']}-{instance['index']}"], instance["restarts"]
+                )
         yield from (conditions, phases, restarts)
 
 

@@ -46,7 +46,9 @@ class Queue:
             elif delay is not None:
                 self._timers[key] = asyncio.get_running_loop().call_later(delay, self.add, key)
 
-    async def _attempt(self, handle: Callable[[Key], Awaitable[float | None]], key: Key) -> float | None:
+    async def _attempt(
+        self, handle: Callable[[Key], Awaitable[float | None]], key: Key
+    ) -> float | None:
         self.runs += 1
         try:
             delay = await handle(key)

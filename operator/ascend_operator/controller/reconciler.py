@@ -22,7 +22,9 @@ _LOST = Template(hash="lost", pairing=None, size=0, body=b"{}")
 
 
 class Reconciler:
-    def __init__(self, kube: Kube, cache: Cache, writer: Writer, site: Site, *, reads_nodes: bool) -> None:
+    def __init__(
+        self, kube: Kube, cache: Cache, writer: Writer, site: Site, *, reads_nodes: bool
+    ) -> None:
         self._kube, self._cache, self._writer, self._site = kube, cache, writer, site
         self._reads_nodes = reads_nodes
         self._nodes: tuple[list[Object], float] = [], 0
@@ -36,7 +38,9 @@ class Reconciler:
         family = Family(raw, self._cache.children.get(key, {}))
         if family.unreadable:
             verdict = Verdict("Unknown", "NewerFormat", str(family.unreadable))
-            others = {c.type: Verdict(c.status, c.reason, c.message) for c in family.status.conditions}
+            others = {
+                c.type: Verdict(c.status, c.reason, c.message) for c in family.status.conditions
+            }
             await self._record(family, others | {"Accepted": verdict}, {})
             return None
         outcome = await acceptance.decide(family, self._site, self._writer)
@@ -44,10 +48,16 @@ class Reconciler:
             return acceptance.RETRY_SECONDS
 
         in_force = outcome.accepted
-        if in_force is None and family.status.controls and family.status.revision in family.revisions:
+        if (
+            in_force is None
+            and family.status.controls
+            and family.status.revision in family.revisions
+        ):
             in_force = family.revisions[family.status.revision], family.status.controls
         if in_force is None:
-            waiting = Verdict("False", outcome.verdict.reason, outcome.verdict.message.partition("\n")[0])
+            waiting = Verdict(
+                "False", outcome.verdict.reason, outcome.verdict.message.partition("\n")[0]
+            )
             await self._record(family, {"Accepted": outcome.verdict, "Ready": waiting}, {})
             delay = None
         else:
@@ -55,9 +65,15 @@ class Reconciler:
         for pod in family.pods:
             if not pod.instance and pod.name != outcome.inspection and pod.deadline is None:
                 await self._writer.delete("Pod", family.owner.namespace, pod.name, pod.uid)
-        return min(delay or acceptance.RETRY_SECONDS, acceptance.RETRY_SECONDS) if outcome.retry else delay
+        return (
+            min(delay or acceptance.RETRY_SECONDS, acceptance.RETRY_SECONDS)
+            if outcome.retry
+            else delay
+        )
 
-    async def _serve(self, family: Family, accepted: Verdict, revision: Revision, controls: Controls) -> float | None:
+    async def _serve(
+        self, family: Family, accepted: Verdict, revision: Revision, controls: Controls
+    ) -> float | None:
         owner, now = family.owner, time.time()
 
         def shape_of(record: Instance) -> Template:
@@ -75,7 +91,9 @@ class Reconciler:
         refused_before = self._refused.get(owner.uid, {})
         records = [
             # Its pods could not be made again, so it is replaced.
-            repair.enter(r, "Draining", now) if shape_of(r) is _LOST and r.phase != "Draining" else r
+            repair.enter(r, "Draining", now)
+            if shape_of(r) is _LOST and r.phase != "Draining"
+            else r
             for r in family.status.instances
         ]
         step = next_step(
@@ -93,7 +111,12 @@ class Reconciler:
         verdicts = {
             "Accepted": accepted,
             "Ready": conditions.ready(
-                step.instances, goal, shape_of, family.routers, front_problem, suspended=controls.suspend
+                step.instances,
+                goal,
+                shape_of,
+                family.routers,
+                front_problem,
+                suspended=controls.suspend,
             ),
             "Progressing": conditions.progressing(step.instances, goal, shape_of),
         }
@@ -117,22 +140,30 @@ class Reconciler:
         refused = await acting.carry_out(step, asked, goal, shape_of)
         self._refused.pop(owner.uid, None)
         if refused:
-            self._refused[owner.uid] = {name: observed.one_line(why) for name, why in refused.items()}
+            self._refused[owner.uid] = {
+                name: observed.one_line(why) for name, why in refused.items()
+            }
         if refused.keys() != refused_before.keys():
             return 0
         delays = [step.look_again_at - now] if step.look_again_at else []
         # In case a refusal is lifted, or a pod of ours came and went unseen.
-        return min(delays + [acceptance.RETRY_SECONDS] * bool(refused or step.to_start), default=None)
+        return min(
+            delays + [acceptance.RETRY_SECONDS] * bool(refused or step.to_start), default=None
+        )
 
     async def _placement_problems(self, family: Family) -> dict[str, str]:
         """Causes that say more than the scheduler's own message does."""
         problems = {}
         gangs = family.details("PodGroup")
-        waiting = {pod.instance for pod in family.pods if pod.unschedulable or (gangs and not pod.node)}
+        waiting = {
+            pod.instance for pod in family.pods if pod.unschedulable or (gangs and not pod.node)
+        }
         for record in family.status.instances:
             if record.name not in waiting or record.revision not in family.revisions:
                 continue
-            if cause := gangs.get(names.pod_group(family.owner.name, record.role, record.index, record.epoch)):
+            if cause := gangs.get(
+                names.pod_group(family.owner.name, record.role, record.index, record.epoch)
+            ):
                 problems[record.name] = f"Unschedulable: {cause}"
             if self._reads_nodes:
                 nodes = await self._list_nodes()
@@ -151,7 +182,9 @@ class Reconciler:
         """Write status if it changed, and tell of what did. False if the service is gone."""
         before = family.status
         stamped = conditions.stamped(verdicts, before.conditions, family.generation, time.time())
-        after = before.model_copy(update={**changes, "conditions": stamped, "observed_generation": family.generation})
+        after = before.model_copy(
+            update={**changes, "conditions": stamped, "observed_generation": family.generation}
+        )
         if after == before:
             return True
         if not await self._writer.status(family.raw, after.dump()):
@@ -170,7 +203,9 @@ def _news(before: Status, after: Status) -> list[tuple[str, str, bool]]:
         if condition.type == "Accepted" and condition.reason in ("Refused", "InspectionFailed"):
             if old is None or (old.reason, old.message) != (condition.reason, condition.message):
                 news.append((condition.reason, condition.message, True))
-        elif condition.type == "Ready" and (condition.status == "True") != (old is not None and old.status == "True"):
+        elif condition.type == "Ready" and (condition.status == "True") != (
+            old is not None and old.status == "True"
+        ):
             serving = condition.status == "True"
             message = f"Serving at {after.url}" if serving else condition.message
             news.append(("Ready" if serving else "NotReady", message, not serving))

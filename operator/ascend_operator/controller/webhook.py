@@ -22,7 +22,8 @@ def respond(request: Object, site: Site) -> Object:
     found = review(name, spec, site, None)
     errors = found.errors
     was_accepted = old is not None and any(
-        (c["type"], c["status"], c.get("observedGeneration")) == ("Accepted", "True", old["metadata"]["generation"])
+        (c["type"], c["status"], c.get("observedGeneration"))
+        == ("Accepted", "True", old["metadata"]["generation"])
         for c in old.get("status", {}).get("conditions", ())
     )
     if old and was_accepted and edits.has_same_pods(name, old["spec"], spec):

@@ -69,15 +69,18 @@ class Writer:
         owners = {owner["uid"] for owner in live["metadata"].get("ownerReferences", ())}
         if item["metadata"]["ownerReferences"][0]["uid"] not in owners:
             raise RefusedError(
-                f"{kind} {name} exists and belongs to something else. Remove it, or rename the service."
+                f"{kind} {name} exists and belongs to something else. Remove it, or rename "
+                "the service."
             )
         return live
 
     async def apply(self, item: Object, known: Child | None, version: object) -> None:
         """Create the object, or update it if it was last written for another `version`."""
         applied, metadata = names.digest(version), item["metadata"]
-        if self._is_in_flight(item["kind"], *key_of(item), applied) or (known and known.applied == applied):
-            return
+        if self._is_in_flight(item["kind"], *key_of(item), applied) or (
+            known and known.applied == applied
+        ):
+            return None
         given = metadata.get("annotations", {})
         metadata["annotations"] = {**given, APPLIED: applied}
         if given:
@@ -98,19 +101,32 @@ class Writer:
         }
         await self._send("PUT", item, applied)
 
-    async def delete(self, kind: str, namespace: str, name: str, uid: str, grace: int | None = None) -> None:
+    async def delete(
+        self, kind: str, namespace: str, name: str, uid: str, grace: int | None = None
+    ) -> None:
         self._before_writing()
         self.writes += 1
         options = {} if grace is None else {"gracePeriodSeconds": grace}
         await self._kube.delete(path_of(API_OF[kind], kind, namespace, name), uid, **options)
 
     async def status(self, service: Object, status: Object) -> bool:
-        """Fails on a newer version, so nothing is ever done on stale memory. False if it is gone."""
+        """Fails on a newer version, so nothing is ever done on stale memory. False if it is
+        gone."""
         key = key_of(service)
-        metadata = {field: service["metadata"][field] for field in ("name", "namespace", "uid", "resourceVersion")}
-        body = {"apiVersion": API_VERSION, "kind": SERVICE_KIND, "metadata": metadata, "status": status}
+        metadata = {
+            field: service["metadata"][field]
+            for field in ("name", "namespace", "uid", "resourceVersion")
+        }
+        body = {
+            "apiVersion": API_VERSION,
+            "kind": SERVICE_KIND,
+            "metadata": metadata,
+            "status": status,
+        }
         try:
-            written = await self._write("PUT", f"{path_of(API_VERSION, SERVICE_KIND, *key)}/status", body)
+            written = await self._write(
+                "PUT", f"{path_of(API_VERSION, SERVICE_KIND, *key)}/status", body
+            )
         except ApiError as error:
             if error.status not in (404, 409):
                 raise
@@ -127,9 +143,13 @@ class Writer:
 
     async def patch_role(self, namespace: str, name: str, part: str, values: Object) -> None:
         path = path_of(API_VERSION, ROLE_KIND, namespace, name)
-        await self._write("PATCH", f"{path}/status" if part == "status" else path, {part: values}, MERGE_PATCH)
+        await self._write(
+            "PATCH", f"{path}/status" if part == "status" else path, {part: values}, MERGE_PATCH
+        )
 
-    async def event(self, owner: Owner, reason: str, message: str, *, warning: bool = False) -> None:
+    async def event(
+        self, owner: Owner, reason: str, message: str, *, warning: bool = False
+    ) -> None:
         log.info("%s/%s %s: %s", owner.namespace, owner.name, reason, message)
         now = datetime.now(UTC).strftime("%Y-%m-%dT%H:%M:%SZ")
         event = {

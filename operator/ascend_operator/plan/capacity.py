@@ -20,7 +20,9 @@ def _required_labels(pod_spec: Object) -> dict[str, list[str]]:
     wanted = {label: [value] for label, value in pod_spec.get("nodeSelector", {}).items()}
     affinity = pod_spec.get("affinity", {}).get("nodeAffinity", {})
     required = affinity.get("requiredDuringSchedulingIgnoredDuringExecution", {})
-    first, *others = [t.get("matchExpressions", []) for t in required.get("nodeSelectorTerms", [{}])]
+    first, *others = [
+        t.get("matchExpressions", []) for t in required.get("nodeSelectorTerms", [{}])
+    ]
     for expression in first:
         if expression["operator"] == "In" and all(expression in term for term in others):
             wanted[expression["key"]] = expression["values"]
@@ -33,7 +35,10 @@ def why_no_node_fits(pod_spec: Object, nodes: list[Object]) -> str | None:
     candidates = [
         node.get("status", {}).get("allocatable", {})
         for node in nodes
-        if all(node["metadata"].get("labels", {}).get(label) in values for label, values in wanted.items())
+        if all(
+            node["metadata"].get("labels", {}).get(label) in values
+            for label, values in wanted.items()
+        )
     ]
     if not candidates:
         return f"no node has {selector}; label the nodes or change the pool's nodeSelector"

@@ -66,18 +66,24 @@ def ready(
         return Verdict("False", _reason_for(front_problem, "RouterBlocked"), front_problem)
     if routing and rollout.serves(instances, shape_of):
         if any(count(instances, role, "Ready") < wanted for role, wanted in goal.replicas.items()):
-            return Verdict("True", "Degraded", trouble[1] if trouble else "Some instances are not ready")
+            return Verdict(
+                "True", "Degraded", trouble[1] if trouble else "Some instances are not ready"
+            )
         return Verdict("True", "Serving")
     if trouble:
         return Verdict("False", *trouble)
-    if cause := next((f"{pod.name}: {pod.trouble}" for pod in routers if pod.trouble and not routing), None):
+    if cause := next(
+        (f"{pod.name}: {pod.trouble}" for pod in routers if pod.trouble and not routing), None
+    ):
         return Verdict("False", _reason_for(cause, "RouterBlocked"), cause)
     if empty := [role for role, wanted in goal.replicas.items() if not wanted]:
         return Verdict("False", "ScaledToZero", f"The {empty[0]} role has no replicas")
     return Verdict("False", "Starting", "Waiting for the engines and the router")
 
 
-def progressing(instances: list[Instance], goal: rollout.Goal, shape_of: rollout.ShapeOf) -> Verdict:
+def progressing(
+    instances: list[Instance], goal: rollout.Goal, shape_of: rollout.ShapeOf
+) -> Verdict:
     current = [record for record in instances if goal.is_met_by(record, shape_of)]
     if outdated := len(instances) - len(current):
         left = f"{outdated} instances still run an earlier revision"

@@ -48,7 +48,9 @@ def _fail(record: Instance, cause: str, around: Circumstances) -> Instance:
     failures, cap = _failures_in_a_row(record, around.now) + 1, around.repair.max_restarts
     if cap is not None and failures > cap:
         kept = f"kept for inspection after {cap} restarts: {cause}"
-        return enter(record, "Failed", around.now, failures=failures, last_failure=cause, message=kept)
+        return enter(
+            record, "Failed", around.now, failures=failures, last_failure=cause, message=kept
+        )
     delay = 1 if failures == 1 else min(5 * 2 ** min(failures - 1, 10), _LONGEST_DELAY_SECONDS)
     return _restart(record, cause, around.now, failures=failures, delay_seconds=delay)
 
@@ -66,7 +68,9 @@ def _first_to_end(ended: list[Pod]) -> Pod:
     return min(ended, key=lambda pod: (pod.ended_at, "killed by" not in (pod.ending or "")))
 
 
-def _running(record: Instance, pods: list[Pod], size: int, blocker: str | None, around: Circumstances) -> Instance:
+def _running(
+    record: Instance, pods: list[Pod], size: int, blocker: str | None, around: Circumstances
+) -> Instance:
     now, waited = around.now, around.now - record.since
     if leaving := next((pod for pod in pods if pod.deadline is not None), None):
         cause = f"pod {leaving.name} was {'evicted' if leaving.evicted else 'deleted'}"
@@ -74,18 +78,26 @@ def _running(record: Instance, pods: list[Pod], size: int, blocker: str | None, 
         cause = "one of its pods was deleted" if record.complete and len(pods) < size else ""
     if cause:
         reset = record.phase == "Failed"
-        return _restart(record, cause, now, failures=0 if reset else _failures_in_a_row(record, now))
+        return _restart(
+            record, cause, now, failures=0 if reset else _failures_in_a_row(record, now)
+        )
     if record.phase == "Failed":
         cap = around.repair.max_restarts
         lifted = cap is None or record.failures <= cap
         return _restart(record, record.last_failure or "", now) if lifted else record
     if ended := [pod for pod in pods if pod.ending]:
         first = _first_to_end(ended)
-        return _fail(record.model_copy(update={"complete": len(pods) == size}), f"{first.name}: {first.ending}", around)
+        return _fail(
+            record.model_copy(update={"complete": len(pods) == size}),
+            f"{first.name}: {first.ending}",
+            around,
+        )
     for pod in pods:
         for device in pod.devices:
             if fault := around.faults.get(pod.node, {}).get(device):
-                cause = f"{pod.name}: device {device} of node {pod.node} reports {fault.description}"
+                cause = (
+                    f"{pod.name}: device {device} of node {pod.node} reports {fault.description}"
+                )
                 drains = fault.advance_warning and record.phase == "Ready"
                 return _restart(record, cause, now) if drains else _fail(record, cause, around)
 
@@ -93,15 +105,22 @@ def _running(record: Instance, pods: list[Pod], size: int, blocker: str | None, 
     if len(pods) == size and not unready:
         return record if record.phase == "Ready" else enter(record, "Ready", now, complete=True)
     if record.phase in ("Ready", "Unready"):
-        message = f"{unready[0].name} on node {unready[0].node} is not ready"
+        lapse = f"{unready[0].name} on node {unready[0].node} is not ready"
         if record.phase == "Ready":
-            return enter(record, "Unready", now, message=message, failures=_failures_in_a_row(record, now))
+            return enter(
+                record, "Unready", now, message=lapse, failures=_failures_in_a_row(record, now)
+            )
         limit = around.repair.unready_seconds
-        return _fail(record, f"{message} after {limit} s", around) if waited >= limit else record
+        return _fail(record, f"{lapse} after {limit} s", around) if waited >= limit else record
 
     message = blocker or next((f"{pod.name}: {pod.trouble}" for pod in pods if pod.trouble), None)
     stuck = blocker or any(pod.unschedulable for pod in pods)
-    if stuck and message and any(pod.node for pod in pods) and waited >= around.repair.placement_seconds:
+    if (
+        stuck
+        and message
+        and any(pod.node for pod in pods)
+        and waited >= around.repair.placement_seconds
+    ):
         return _give_way(record, message, around)
     seen = {"complete": len(pods) == size, "message": message}
     unchanged = (record.complete, record.message) == tuple(seen.values())

@@ -94,7 +94,9 @@ def to_drain(records: list[Instance], goal: Goal, shape_of: ShapeOf) -> list[Ins
         drain(r for r in outdated(role) if shape_of(r).pairing not in partners)
 
     can_keep_serving = all(
-        replicas + rollout.max_surge > 1 for role, replicas in goal.replicas.items() if outdated(role)
+        replicas + rollout.max_surge > 1
+        for role, replicas in goal.replicas.items()
+        if outdated(role)
     )
     for role in ROLES:
         fewest = goal.replicas.get(role, 0) - rollout.max_unavailable

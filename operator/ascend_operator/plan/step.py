@@ -39,7 +39,9 @@ def next_step(
         return by_start[record.name, record.epoch]
 
     advanced = (
-        repair.advance(record, own(record), shape_of(record).size, blockers.get(record.name), around)
+        repair.advance(
+            record, own(record), shape_of(record).size, blockers.get(record.name), around
+        )
         for record in records
     )
     instances = [record for record in advanced if record is not None]
@@ -52,7 +54,9 @@ def next_step(
     for index, record in enumerate(instances):
         if record.phase == "Waiting" and now >= record.since + record.delay_seconds:
             last_epoch += 1
-            instances[index] = repair.enter(record, "Starting", now, epoch=last_epoch, complete=False)
+            instances[index] = repair.enter(
+                record, "Starting", now, epoch=last_epoch, complete=False
+            )
     for role, index, revision in rollout.to_add(instances, goal, shape_of):
         last_epoch += 1
         fields = {"role": role, "index": index, "epoch": last_epoch, "revision": revision}
@@ -63,7 +67,9 @@ def next_step(
     to_delete: list[tuple[Pod, int | None]] = []
     for pod in pods:
         owner = owners.get((pod.instance, pod.epoch))
-        if pod.deadline is None and (owner is None or owner.phase in ("Restarting", "Draining", "Waiting")):
+        if pod.deadline is None and (
+            owner is None or owner.phase in ("Restarting", "Draining", "Waiting")
+        ):
             failed = owner is not None and owner.phase == "Restarting" and owner.delay_seconds > 0
             to_delete.append((pod, repair.FAILURE_GRACE_SECONDS if failed else None))
     looks = (repair.next_look(record, own(record), around) for record in instances)

@@ -97,7 +97,9 @@ def _network_policies(service: str, site: Site) -> list[Object]:
         "ingress": [inside, {"ports": [{"port": ports.ROUTER_HTTP}]}],
     }
     return [
-        _object("networking.k8s.io/v1", "NetworkPolicy", name, spec={**spec, "policyTypes": ["Ingress"]})
+        _object(
+            "networking.k8s.io/v1", "NetworkPolicy", name, spec={**spec, "policyTypes": ["Ingress"]}
+        )
         for name, spec in ((names.peers(service), engines), (names.router(service), routers))
     ]
 

@@ -138,7 +138,12 @@ def _template(
         pod["metadata"]["labels"][contract.TEMPLATE_LABEL] = digest
         if pairing:
             pod["metadata"]["labels"][contract.PAIRING_LABEL] = pairing
-    body = {"meaning": meant, "pairedOn": paired_on, "pods": pods, "podGroup": _pod_group(resolved, members)}
+    body = {
+        "meaning": meant,
+        "pairedOn": paired_on,
+        "pods": pods,
+        "podGroup": _pod_group(resolved, members),
+    }
     return Template(digest, pairing, len(pods), orjson.dumps(body))
 
 

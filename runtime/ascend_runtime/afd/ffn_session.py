@@ -84,7 +84,8 @@ class FfnSession:
         hello.check_matches(self._hello)
         if hello.rank in met or hello.rank not in self._ranks:
             raise AfdError(
-                f"{peer.name} called {self.control.name}, which awaits {set(self._ranks) - met.keys()}"
+                f"{peer.name} called {self.control.name}, which awaits "
+                f"{set(self._ranks) - met.keys()}"
             )
         needed = hello.row_limit * len(self._ranks)
         if needed > self._hello.row_limit:

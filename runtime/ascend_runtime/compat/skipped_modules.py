@@ -65,7 +65,7 @@ def skipping(model_class: type, prefixes: re.Pattern[str]) -> Iterator[None]:
         def __init__(module: Any, *args: Any, **kwargs: Any) -> None:  # noqa: N807
             if prefixes.search(kwargs.get("prefix", "")):
                 torch.nn.Module.__init__(module)
-                module.__class__ = _hollow(type(module))
+                module.__class__ = _hollow(module.__class__)
             else:
                 construct(module, *args, **kwargs)
 

@@ -51,7 +51,10 @@ class _Watch:
                 fetch(f"{self._url}/health")
                 self.ready, answered_at = True, time.monotonic()
                 if self._stall_seconds and self._has_stalled():
-                    return on_stall(f"{self.name} holds requests but has made no token for {self._stall_seconds:g} s")
+                    return on_stall(
+                        f"{self.name} holds requests but has made no token for "
+                        f"{self._stall_seconds:g} s"
+                    )
             except OSError:
                 self.ready = False
                 if answered_at and 0 < self._stall_seconds < time.monotonic() - answered_at:
@@ -64,7 +67,9 @@ class _Watch:
             return False
         self._next_look = now + self._stall_seconds / _LOOKS_PER_STALL
         # vLLM's load stays up after a cancelled request, so a client must also still be there.
-        clients = _clients(self._port) if json.loads(fetch(f"{self._url}/load"))["server_load"] else set()
+        clients = (
+            _clients(self._port) if json.loads(fetch(f"{self._url}/load"))["server_load"] else set()
+        )
         lines = fetch(f"{self._url}/metrics").decode().splitlines() if clients else []
         progress = [line for line in lines if line.startswith(_PROGRESS)]
         self._waiting &= clients

@@ -5,7 +5,6 @@ import hashlib
 from collections.abc import Awaitable, Callable
 from pathlib import Path
 
-
 from aiohttp import web
 from huggingface_hub import errors
 from huggingface_hub.utils.tqdm import disable_progress_bars

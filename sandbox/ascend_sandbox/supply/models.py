@@ -40,10 +40,14 @@ def listing(repository: str, revision: str) -> Listing:
     if known and known.commit == revision:
         return known
     try:
-        commit = huggingface_hub.model_info(repository, revision=revision, timeout=20).sha or revision
+        commit = (
+            huggingface_hub.model_info(repository, revision=revision, timeout=20).sha or revision
+        )
         # Some mirrors give sizes only here.
         tree = huggingface_hub.list_repo_tree(repository, revision=commit, recursive=True)
-        sizes = {file.path: file.size for file in tree if isinstance(file, huggingface_hub.RepoFile)}
+        sizes = {
+            file.path: file.size for file in tree if isinstance(file, huggingface_hub.RepoFile)
+        }
     except errors.HfHubHTTPError:
         raise
     except Exception as error:  # The client's network errors differ between its versions.

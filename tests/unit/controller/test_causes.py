@@ -19,18 +19,42 @@ def ended(**state):
 @pytest.mark.parametrize(
     ("status", "cause", "reason"),
     [
-        ({"containerStatuses": [ended(exitCode=137, reason="OOMKilled")]}, "raise its memory limit", "OutOfMemory"),
-        ({"containerStatuses": [ended(exitCode=1, message="NPU out of memory.\n  Tried")]}, "memory. Tried", "OutOfMemory"),
-        ({"phase": "Failed", "reason": "Evicted", "message": "low on disk"}, "Evicted: low on disk", "InstanceFailed"),
+        (
+            {"containerStatuses": [ended(exitCode=137, reason="OOMKilled")]},
+            "raise its memory limit",
+            "OutOfMemory",
+        ),
+        (
+            {"containerStatuses": [ended(exitCode=1, message="NPU out of memory.\n  Tried")]},
+            "memory. Tried",
+            "OutOfMemory",
+        ),
+        (
+            {"phase": "Failed", "reason": "Evicted", "message": "low on disk"},
+            "Evicted: low on disk",
+            "InstanceFailed",
+        ),
         ({"initContainerStatuses": [ended(exitCode=2)]}, "exited with code 2", "InstanceFailed"),
         # The pod still runs, for its sidecar.
-        ({"phase": "Running", "containerStatuses": [{"state": {}}, ended(exitCode=0)]}, "code 0", "InstanceFailed"),
+        (
+            {"phase": "Running", "containerStatuses": [{"state": {}}, ended(exitCode=0)]},
+            "code 0",
+            "InstanceFailed",
+        ),
     ],
 )
 def test_endings(status, cause, reason):
     ending = pod(**status).ending
     assert cause in ending
-    record = Instance(role="decode", index=0, epoch=1, revision="r", phase="Waiting", failures=1, last_failure=ending)
+    record = Instance(
+        role="decode",
+        index=0,
+        epoch=1,
+        revision="r",
+        phase="Waiting",
+        failures=1,
+        last_failure=ending,
+    )
     assert conditions.ready([record], None, None, [], None, suspended=False).reason == reason
 
 
@@ -49,9 +73,17 @@ def report(**lists):
 
 def test_device_reports():
     handlings = ["NotHandleFault", "PreSeparateNPU", "RestartNPU"]
-    faults = [{"npu_name": f"Ascend910-{n}", "fault_code": "C", "fault_handling": h} for n, h in enumerate(handlings)]
+    faults = [
+        {"npu_name": f"Ascend910-{n}", "fault_code": "C", "fault_handling": h}
+        for n, h in enumerate(handlings)
+    ]
     found = observed.device_faults(
-        report(Fault=json.dumps(faults), Unhealthy="Ascend910-2", NetworkUnhealthy="Ascend910-3", Recovering="")
+        report(
+            Fault=json.dumps(faults),
+            Unhealthy="Ascend910-2",
+            NetworkUnhealthy="Ascend910-3",
+            Recovering="",
+        )
     )
     assert found == {
         "Ascend910-1": ("C (PreSeparateNPU)", True),
@@ -68,11 +100,19 @@ def test_unreadable_device_report(raw):
 
 @pytest.mark.parametrize(
     ("requests", "cause"),
-    [({"npu": "8", "memory": "1000G"}, None), ({"npu": "9"}, "has 8"), ({"memory": "1.5Ti"}, "has 1Ti"), ({"x": "500m"}, "has 0")],
+    [
+        ({"npu": "8", "memory": "1000G"}, None),
+        ({"npu": "9"}, "has 8"),
+        ({"memory": "1.5Ti"}, "has 1Ti"),
+        ({"x": "500m"}, "has 0"),
+    ],
 )
 def test_capacity(requests, cause):
     nodes = [
-        {"metadata": {"labels": {"chip": chip}}, "status": {"allocatable": {"npu": count, "memory": "1Ti"}}}
+        {
+            "metadata": {"labels": {"chip": chip}},
+            "status": {"allocatable": {"npu": count, "memory": "1Ti"}},
+        }
         for chip, count in (("a2", "8"), ("a3", "16"))
     ]
     spec = {"nodeSelector": {"chip": "a2"}, "containers": [{"resources": {"requests": requests}}]}

@@ -34,17 +34,39 @@ def hashes(made):
 
 def test_golden_hashes():
     made = built()
-    assert (made.name, hashes(made), made.templates["decode"].pairing) == ('chat-f563ef0c2a', {'prefill': '4f1ff67e8e', 'decode': 'ab249c2b43'}, '1f13444c56')
+    assert (made.name, hashes(made), made.templates["decode"].pairing) == (
+        "chat-f563ef0c2a",
+        {"prefill": "4f1ff67e8e", "decode": "ab249c2b43"},
+        "1f13444c56",
+    )
 
 
 @pytest.mark.parametrize(
     "same",
     [
-        {"prefill": {"args": ["--additional_config.b=2", "--additional-config.a", "1", "--max_num_seqs", "8"]}},
+        {
+            "prefill": {
+                "args": [
+                    "--additional_config.b=2",
+                    "--additional-config.a",
+                    "1",
+                    "--max_num_seqs",
+                    "8",
+                ]
+            }
+        },
         {"decode": {"env": [{"name": "B", "value": "2"}, {"name": "A", "value": "1"}]}},
         {"model": {"uri": "pvc://models/m/", "servedName": "chat"}, "pool": "a2"},
-        {"kvTransfer": {"mode": "D2D"}, "runtime": {"modelRunner": "V2"}, "decode": {"graphMode": "Eager"}},
-        {"decode": {"replicas": 5, "parallelism": {"data": 1}}, "suspend": True, "rollout": {"maxSurge": 2}},
+        {
+            "kvTransfer": {"mode": "D2D"},
+            "runtime": {"modelRunner": "V2"},
+            "decode": {"graphMode": "Eager"},
+        },
+        {
+            "decode": {"replicas": 5, "parallelism": {"data": 1}},
+            "suspend": True,
+            "rollout": {"maxSurge": 2},
+        },
     ],
 )
 def test_other_spellings_and_controls_are_the_same_revision(same):
@@ -65,10 +87,15 @@ def test_other_spellings_and_controls_are_the_same_revision(same):
 )
 def test_an_edit_touches_only_its_roles_even_after_the_site_has_changed(patch, touched):
     first = built()
-    later = Site(runtime_images={"A2": "ascend-runtime:9-a2"}, pools={"a2": Pool(accelerator="A2", cpu_per_device=9)})
+    later = Site(
+        runtime_images={"A2": "ascend-runtime:9-a2"},
+        pools={"a2": Pool(accelerator="A2", cpu_per_device=9)},
+    )
     second = built(patch, later, first)
     assert second.name != first.name
-    assert {role for role in first.templates if first.templates[role] != second.templates[role]} == touched
+    assert {
+        role for role in first.templates if first.templates[role] != second.templates[role]
+    } == touched
 
 
 def test_format_1_opens_whole_and_gives_the_same_pods():
@@ -79,8 +106,14 @@ def test_format_1_opens_whole_and_gives_the_same_pods():
     assert status.dump() == service["status"]
     assert revision.name_for("golden", Spec.model_validate(service["spec"])) == status.revision
     owner = objects.Owner("golden", "default")
-    pods = [pod for r in status.instances for pod in objects.instance(owner, opened.templates[r.role], r)]
-    assert {pod["metadata"]["name"]: pod["metadata"]["labels"] for pod in pods} == STORED["podLabels"]
+    pods = [
+        pod
+        for r in status.instances
+        for pod in objects.instance(owner, opened.templates[r.role], r)
+    ]
+    assert {pod["metadata"]["name"]: pod["metadata"]["labels"] for pod in pods} == STORED[
+        "podLabels"
+    ]
 
 
 def test_later_format_is_refused_by_name():

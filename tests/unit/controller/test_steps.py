@@ -36,11 +36,15 @@ class World:
     @property
     def goal(self):
         hashes = {role: self.shape(role, self.revision).hash for role in SIZES}
-        return rollout.Goal(self.revision, hashes, self.replicas, self.revision.split()[2], self.rollout)
+        return rollout.Goal(
+            self.revision, hashes, self.replicas, self.revision.split()[2], self.rollout
+        )
 
     def reconcile(self):
         around = repair.Circumstances(self.now, self.repair, self.faults, "service")
-        step = next_step(self.records, self.epoch, list(self.pods.values()), self.goal, self.shape_of, {}, around)
+        step = next_step(
+            self.records, self.epoch, list(self.pods.values()), self.goal, self.shape_of, {}, around
+        )
         self.records, self.epoch = step.instances, step.last_epoch
         for pod, grace in step.to_delete:
             self.change(pod.name, deadline=self.now + (grace or 300))
@@ -49,7 +53,16 @@ class World:
             for member in range(SIZES[record.role]):
                 name = f"{record.name}-{record.epoch}-{member}"
                 trouble = "ErrImagePull" if self.shape_of(record).hash in self.broken else None
-                pod = Pod(name, name, record.role, record.name, record.epoch, "node", (name,), trouble=trouble)
+                pod = Pod(
+                    name,
+                    name,
+                    record.role,
+                    record.name,
+                    record.epoch,
+                    "node",
+                    (name,),
+                    trouble=trouble,
+                )
                 self.pods.setdefault(name, pod)
         return step
 
@@ -88,15 +101,22 @@ def test_any_rollout_keeps_its_budgets_and_its_path_and_ends(seed):
     pick = random.Random(seed)
     surge = pick.choice([0, 0, 1, 2])
     unavailable = pick.randint(0 if surge else 1, 3)
-    world = World(pick.randint(1, 4), pick.randint(1, 4), max_surge=surge, max_unavailable=unavailable)
+    world = World(
+        pick.randint(1, 4), pick.randint(1, 4), max_surge=surge, max_unavailable=unavailable
+    )
     before = set(world.pods)
     world.revision = pick.choice(["p2 d1 k1", "p1 d2 k1", "p2 d2 k1", "p1 d1 k2"])
-    changed = {role for role in SIZES if world.goal.hashes[role] != world.shape(role, "p1 d1 k1").hash}
+    changed = {
+        role for role in SIZES if world.goal.hashes[role] != world.shape(role, "p1 d1 k1").hash
+    }
     keeps_path = all(world.replicas[role] + surge > 1 for role in changed)
     for _ in range(200):
         world.tick(lambda: pick.random() < 0.4)
         for role, replicas in world.replicas.items():
-            assert len({pod.epoch for pod in world.pods.values() if pod.role == role}) <= replicas + surge
+            assert (
+                len({pod.epoch for pod in world.pods.values() if pod.role == role})
+                <= replicas + surge
+            )
             # Once one role's old instances are gone, the other's cannot serve and go at once.
             assert world.ready(role) >= replicas - unavailable or world.revision.endswith("k2")
         assert rollout.serves(world.records, world.shape_of) or not keeps_path
@@ -131,7 +151,10 @@ def test_scale_down_takes_an_unready_instance_before_a_ready_one():
     world.change(world.pod_of("decode-0"), ready=False, trouble="stuck")
     world.replicas["decode"] = 2
     world.settle()
-    assert [record.name for record in world.records if record.role == "decode"] == ["decode-1", "decode-2"]
+    assert [record.name for record in world.records if record.role == "decode"] == [
+        "decode-1",
+        "decode-2",
+    ]
 
 
 def test_failures_back_off_keep_their_cause_and_stop_at_the_cap():
@@ -174,7 +197,9 @@ def test_pods_on_a_lost_node_are_given_up_on():
     assert world.now - 1030 < 100
 
 
-@pytest.mark.parametrize(("warning", "grace"), [(False, repair.FAILURE_GRACE_SECONDS), (True, None)])
+@pytest.mark.parametrize(
+    ("warning", "grace"), [(False, repair.FAILURE_GRACE_SECONDS), (True, None)]
+)
 def test_device_fault_restarts_only_its_holder_and_drains_if_forewarned(warning, grace):
     world = World()
     world.faults = {"node": {world.pod_of("decode-1"): Fault("80E01801", warning)}, "other": {}}
@@ -197,5 +222,9 @@ def test_device_fault_restarts_only_its_holder_and_drains_if_forewarned(warning,
     ],
 )
 def test_ratio_bounds(asked, fixed, expected):
-    controls = Controls(scaling=Scaling(min_prefill_per_decode=0.5, max_prefill_per_decode=2), **fixed)
-    assert tuple(scaling.wanted(controls, dict(zip(SIZES, asked, strict=True))).values()) == expected
+    controls = Controls(
+        scaling=Scaling(min_prefill_per_decode=0.5, max_prefill_per_decode=2), **fixed
+    )
+    assert (
+        tuple(scaling.wanted(controls, dict(zip(SIZES, asked, strict=True))).values()) == expected
+    )

@@ -12,8 +12,19 @@ from tests.support import tools
 
 
 def helm_template(values):
-    command = [tools.folder() / "helm", "template", "x", bundled("charts/ascend-operator"), "-n", "ops", "-f", "-"]
-    return subprocess.run(command, input=json.dumps(values), capture_output=True, text=True, check=False)
+    command = [
+        tools.folder() / "helm",
+        "template",
+        "x",
+        bundled("charts/ascend-operator"),
+        "-n",
+        "ops",
+        "-f",
+        "-",
+    ]
+    return subprocess.run(
+        command, input=json.dumps(values), capture_output=True, text=True, check=False
+    )
 
 
 def rendered(kind, **values):
@@ -27,25 +38,39 @@ def site(**values):
 
 
 def test_defaults_are_those_of_aisctl():
-    assert site().model_dump(exclude={"hugging_face_endpoint", "model_scope_endpoint"}) == Site().model_dump(
-        exclude_none=True
-    )
+    assert site().model_dump(
+        exclude={"hugging_face_endpoint", "model_scope_endpoint"}
+    ) == Site().model_dump(exclude_none=True)
 
 
 def test_registry_reaches_every_image():
     found = site(imageRegistry="registry.example/team/")
-    assert all(i.startswith("registry.example/team/ascend-") for i in (found.operator_image, *found.runtime_images.values()))
+    assert all(
+        i.startswith("registry.example/team/ascend-")
+        for i in (found.operator_image, *found.runtime_images.values())
+    )
 
 
 def test_listed_namespaces_need_no_cluster_role():
     values = {"watchNamespaces": ["a", "b"], "readNodes": False, "deviceReportsNamespace": ""}
     assert rendered("ClusterRole", **values) == []
-    assert {role["metadata"]["namespace"] for role in rendered("Role", **values)} == {"a", "b", "ops"}
+    assert {role["metadata"]["namespace"] for role in rendered("Role", **values)} == {
+        "a",
+        "b",
+        "ops",
+    }
 
 
 def test_operator_can_read_no_secret_and_has_no_wildcard():
-    rules = [rule for kind in ("Role", "ClusterRole") for role in rendered(kind) for rule in role["rules"]]
-    assert {"secrets", "*"}.isdisjoint(word for rule in rules for part in rule.values() for word in part)
+    rules = [
+        rule
+        for kind in ("Role", "ClusterRole")
+        for role in rendered(kind)
+        for rule in role["rules"]
+    ]
+    assert {"secrets", "*"}.isdisjoint(
+        word for rule in rules for part in rule.values() for word in part
+    )
 
 
 @pytest.mark.parametrize(
@@ -66,5 +91,9 @@ def test_monitoring_is_optional():
     assert rendered("PodMonitor") == rendered("PrometheusRule") == []
     assert len(rendered("PodMonitor", monitoring=everything)) == 3
     assert rendered("PrometheusRule", monitoring=everything)[0]["spec"]["groups"][0]["rules"]
-    (dashboard,) = (m for m in rendered("ConfigMap", monitoring=everything) if "grafana_dashboard" in m["metadata"]["labels"])
+    (dashboard,) = (
+        m
+        for m in rendered("ConfigMap", monitoring=everything)
+        if "grafana_dashboard" in m["metadata"]["labels"]
+    )
     assert json.loads(dashboard["data"]["ascend-inference.json"])["panels"]

@@ -15,14 +15,21 @@ from ascend_sandbox import memory
 DEMO = [sys.executable, "-m", "ascend_operator.cli.main", "demo"]
 # Other tests may be running, and these must get past the memory check.
 WITH_MEMORY = "from ascend_sandbox import memory; memory.available_gib = lambda: 99"
-ROOMY_DEMO = [sys.executable, "-c", f"{WITH_MEMORY}; from ascend_operator.cli.main import main; exit(main())", "demo"]
+ROOMY_DEMO = [
+    sys.executable,
+    "-c",
+    f"{WITH_MEMORY}; from ascend_operator.cli.main import main; exit(main())",
+    "demo",
+]
 
 
 @pytest.fixture
 def refusal(tmp_path):
     def last_line(command, variables=None, **options):
         environment = {**os.environ, "AIS_CACHE_DIR": str(tmp_path), **(variables or {})}
-        result = subprocess.run(command, env=environment, capture_output=True, text=True, check=False, **options)
+        result = subprocess.run(
+            command, env=environment, capture_output=True, text=True, check=False, **options
+        )
         (message,) = (line for line in result.stderr.splitlines() if not line.startswith("["))
         assert result.returncode == 1
         assert not (tmp_path / "sandboxes").exists()
@@ -40,7 +47,10 @@ def test_busy_port(refusal):
 
 def test_blocked_user_namespaces(refusal):
     # A process whose user has no mapping may not make a further namespace.
-    block = "import os, sys; from ascend_sandbox.isolation import linux; linux.unshare(linux.NEW_USER); os.execv(sys.argv[1], sys.argv[1:])"
+    block = (
+        "import os, sys; from ascend_sandbox.isolation import linux; "
+        "linux.unshare(linux.NEW_USER); os.execv(sys.argv[1], sys.argv[1:])"
+    )
     assert "needs unprivileged user namespaces" in refusal([sys.executable, "-c", block, *DEMO])
 
 

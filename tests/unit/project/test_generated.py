@@ -27,13 +27,19 @@ def undescribed(schema, path):
 
 @pytest.mark.parametrize("definition", crds.definitions(), ids=lambda d: d["spec"]["names"]["kind"])
 def test_every_field_is_explained(definition):
-    assert list(undescribed(definition["spec"]["versions"][0]["schema"]["openAPIV3Schema"], "")) == []
+    assert (
+        list(undescribed(definition["spec"]["versions"][0]["schema"]["openAPIV3Schema"], "")) == []
+    )
 
 
 def test_sandbox_installs_the_pinned_releases():
     locked = (LOCKS / "engine.txt").read_text() + (LOCKS / "ascend.txt").read_text()
     found = dict(re.findall(r"^(vllm|vllm-ascend|torch-npu)==(\S+)", locked, re.MULTILINE))
-    assert found == {"vllm": pins.VLLM, "vllm-ascend": pins.VLLM_ASCEND, "torch-npu": pins.TORCH_NPU}
+    assert found == {
+        "vllm": pins.VLLM,
+        "vllm-ascend": pins.VLLM_ASCEND,
+        "torch-npu": pins.TORCH_NPU,
+    }
 
 
 def test_demo_manifest_is_short():
@@ -44,6 +50,10 @@ def test_demo_manifest_is_short():
 
 def test_docs_link_only_to_files_that_exist():
     pages = [generate.ROOT / "README.md", *(generate.ROOT / "docs").glob("*.md")]
-    links = [(page, link) for page in pages for link in re.findall(r"\]\((?!http|#)([^)#]+)", page.read_text())]
+    links = [
+        (page, link)
+        for page in pages
+        for link in re.findall(r"\]\((?!http|#)([^)#]+)", page.read_text())
+    ]
     assert links
     assert [(page.name, link) for page, link in links if not (page.parent / link).exists()] == []

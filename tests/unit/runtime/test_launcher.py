@@ -27,7 +27,8 @@ from ascend_runtime.launch.health import Health
 from ascend_runtime.launch.processes import LaunchError, Process
 from ascend_runtime.launch.supervisor import Supervisor
 
-planned = [Process(f"rank {n}", [sys.executable, "-uc", code], {}, None) for n, code in enumerate(sys.argv[1:])]
+commands = [[sys.executable, "-uc", code] for code in sys.argv[1:]]
+planned = [Process(f"rank {n}", command, {}, None) for n, command in enumerate(commands)]
 health = Health(planned, 0, 0)
 health.is_ready()
 try:
@@ -74,7 +75,10 @@ def supervise(*children):
 @pytest.mark.parametrize(
     ("code", "message"),
     [
-        ("raise MemoryError('NPU out of memory')", "rank 1 exited with code 1: MemoryError: NPU out of memory"),
+        (
+            "raise MemoryError('NPU out of memory')",
+            "rank 1 exited with code 1: MemoryError: NPU out of memory",
+        ),
         ("import os; os.kill(os.getpid(), 9)", "rank 1 was killed by SIGKILL"),
         ("pass", "rank 1 exited with code 0"),
     ],
@@ -90,7 +94,11 @@ def test_sigterm_drains_then_reaches_every_process():
     assert {launcher.stdout.readline() for _ in range(2)} == {"[rank 0] up\n", "[rank 1] up\n"}
     os.kill(launcher.pid, signal.SIGTERM)
     first, *rest = launcher.communicate()[0].splitlines()
-    assert (first, sorted(rest), launcher.returncode) == ("drained", ["[rank 0] stopped", "[rank 1] stopped"], 0)
+    assert (first, sorted(rest), launcher.returncode) == (
+        "drained",
+        ["[rank 0] stopped", "[rank 1] stopped"],
+        0,
+    )
 
 
 CORE = "(EngineCore pid=7) ERROR 12-25 09:43:05 [core.py:1346] "
@@ -100,11 +108,20 @@ CORE = "(EngineCore pid=7) ERROR 12-25 09:43:05 [core.py:1346] "
     ("lines", "cause"),
     [
         (
-            [f"{CORE}ValueError: no room", "(APIServer pid=1) RuntimeError: Engine core initialization failed."],
+            [
+                f"{CORE}ValueError: no room",
+                "(APIServer pid=1) RuntimeError: Engine core initialization failed.",
+            ],
             "ValueError: no room",
         ),
-        ([f"{CORE}KeyError: 1", f"{contract.FATAL_PREFIX}FFN rank 0 left", f"{CORE}OSError: x"], "FFN rank 0 left"),
-        (["vllm serve: error: unrecognized arguments: -x"], "vllm serve: error: unrecognized arguments: -x"),
+        (
+            [f"{CORE}KeyError: 1", f"{contract.FATAL_PREFIX}FFN rank 0 left", f"{CORE}OSError: x"],
+            "FFN rank 0 left",
+        ),
+        (
+            ["vllm serve: error: unrecognized arguments: -x"],
+            "vllm serve: error: unrecognized arguments: -x",
+        ),
         (["INFO 12-25 09:43:05 [logger.py:1] prompt: 'ValueError: typed by a user'"], ""),
     ],
 )

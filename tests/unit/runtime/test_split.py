@@ -33,7 +33,10 @@ def test_thresholds(votes, stages):
 
 
 def test_short_rank_is_padded_to_the_largest():
-    assert plan([busy(33), busy(101)], 0, LIMITS) == (Stage(33, 50, (50, 50)), Stage(0, 51, (51, 51)))
+    assert plan([busy(33), busy(101)], 0, LIMITS) == (
+        Stage(33, 50, (50, 50)),
+        Stage(0, 51, (51, 51)),
+    )
 
 
 @pytest.mark.parametrize("seed", range(50))

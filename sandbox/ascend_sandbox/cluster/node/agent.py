@@ -5,7 +5,15 @@ import datetime
 import logging
 from typing import NoReturn
 
-from ascend_runtime.kube import APPLY_PATCH, MERGE_PATCH, TRANSIENT_ERRORS, Kube, Object, is_ready, path_of
+from ascend_runtime.kube import (
+    APPLY_PATCH,
+    MERGE_PATCH,
+    TRANSIENT_ERRORS,
+    Kube,
+    Object,
+    is_ready,
+    path_of,
+)
 from ascend_sandbox.cluster.layout import Layout
 from ascend_sandbox.cluster.network import Network
 from ascend_sandbox.cluster.node import logs
@@ -60,7 +68,9 @@ async def _heartbeat(machine: Machine) -> NoReturn:
             node = await machine.kube.call("GET", f"/api/v1/nodes/{machine.name}")
             if not is_ready(node):
                 patch = {"status": {"conditions": _node(machine)["status"]["conditions"]}}
-                await machine.kube.call("PATCH", f"/api/v1/nodes/{machine.name}/status", patch, MERGE_PATCH)
+                await machine.kube.call(
+                    "PATCH", f"/api/v1/nodes/{machine.name}/status", patch, MERGE_PATCH
+                )
         except TRANSIENT_ERRORS as error:
             log.warning("The heartbeat of %s failed: %r", machine.name, error)
         await asyncio.sleep(_HEARTBEAT_SECONDS)
@@ -104,7 +114,9 @@ async def start_node(
             pods.pop(uid).update(None)
 
     def on_node(nodes: dict[str, Object]) -> None:
-        switches = [node["metadata"].get("annotations", {}).get(POWER_ANNOTATION) for node in nodes.values()]
+        switches = [
+            node["metadata"].get("annotations", {}).get(POWER_ANNOTATION) for node in nodes.values()
+        ]
         if "off" not in switches:
             return machine.powered.set()
         machine.powered.clear()

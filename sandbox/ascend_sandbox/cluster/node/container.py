@@ -193,7 +193,9 @@ class _Run:
                 return "The startup probe failed"
         readiness = asyncio.create_task(self._watch_readiness())
         try:
-            liveness = self._spec.get("livenessProbe") or await asyncio.Future()
+            if "livenessProbe" not in self._spec:
+                await asyncio.Event().wait()
+            liveness = self._spec["livenessProbe"]
             await asyncio.sleep(liveness.get("initialDelaySeconds", 0))
             await self._probe_until(liveness, {False})
             return "The liveness probe failed"

@@ -18,7 +18,13 @@ from ascend_runtime.kube import (
 from ascend_sandbox.cluster.node import support
 from ascend_sandbox.cluster.node.container import Container, Deletion
 from ascend_sandbox.cluster.node.launch import Surroundings, image_of
-from ascend_sandbox.cluster.node.machine import NPU_RESOURCE, CannotHonourError, Machine, NotYetError, timestamp
+from ascend_sandbox.cluster.node.machine import (
+    NPU_RESOURCE,
+    CannotHonourError,
+    Machine,
+    NotYetError,
+    timestamp,
+)
 from ascend_sandbox.cluster.node.references import References
 from ascend_sandbox.cluster.node.volumes import Volumes
 
@@ -56,8 +62,11 @@ class Pod:
         if grace is not None:
             self._deletion.request(grace)
             self._deleted.set()
-        elif manifest and is_ready(manifest) != (self._conditions.get("Ready", {}).get("status") == "True"):
-            # The control plane marks a silent node's pods unready, and leaves it to us to undo that.
+        elif manifest and is_ready(manifest) != (
+            self._conditions.get("Ready", {}).get("status") == "True"
+        ):
+            # The control plane marks a silent node's pods unready, and leaves it to us to undo
+            # that.
             self._changed.set()
 
     def lose_power(self) -> None:
@@ -156,7 +165,9 @@ class Pod:
 
     async def _record_devices(self) -> None:
         """As the device plugin does, so that its fault reports can be traced to pods."""
-        held = ",".join(f"Ascend910-{n}" for container in self.containers for n in container.devices)
+        held = ",".join(
+            f"Ascend910-{n}" for container in self.containers for n in container.devices
+        )
         if held:
             patch = {"metadata": {"uid": self._uid, "annotations": {"huawei.com/AscendReal": held}}}
             with contextlib.suppress(*TRANSIENT_ERRORS):

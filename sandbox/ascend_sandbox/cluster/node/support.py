@@ -3,29 +3,35 @@
 from ascend_runtime.kube import Object
 from ascend_sandbox.cluster.node.machine import CannotHonourError
 
-_CONTROL_PLANE_FIELDS = (
-    "affinity automountServiceAccountToken enableServiceLinks imagePullSecrets nodeName "
-    "nodeSelector preemptionPolicy priority priorityClassName schedulerName serviceAccount "
-    "serviceAccountName tolerations topologySpreadConstraints"
-)
-_POD = frozenset(
-    f"{_CONTROL_PLANE_FIELDS} activeDeadlineSeconds containers dnsPolicy hostNetwork hostname "
-    "initContainers restartPolicy securityContext subdomain terminationGracePeriodSeconds "
-    "volumes".split()
-)
-_CONTAINER = frozenset(
-    "args command env envFrom image imagePullPolicy lifecycle livenessProbe name ports "
-    "readinessProbe resources securityContext startupProbe terminationMessagePath "
-    "terminationMessagePolicy volumeMounts workingDir".split()
-)
-_SECURITY = frozenset(
-    "allowPrivilegeEscalation capabilities fsGroup readOnlyRootFilesystem runAsGroup "
-    "runAsNonRoot runAsUser seccompProfile".split()
-)
-_MOUNT = frozenset({"mountPath", "name", "readOnly", "subPath"})
-_VOLUME = frozenset(
-    "configMap downwardAPI emptyDir hostPath name persistentVolumeClaim projected secret".split()
-)
+
+def _names(text: str) -> frozenset[str]:
+    return frozenset(text.split())
+
+
+_FOR_THE_CONTROL_PLANE = _names("""
+    affinity automountServiceAccountToken enableServiceLinks imagePullSecrets nodeName
+    nodeSelector preemptionPolicy priority priorityClassName schedulerName serviceAccount
+    serviceAccountName tolerations topologySpreadConstraints
+""")
+_POD = _names("""
+    activeDeadlineSeconds containers dnsPolicy hostNetwork hostname initContainers restartPolicy
+    securityContext subdomain terminationGracePeriodSeconds volumes
+""")
+_CONTAINER = _names("""
+    args command env envFrom image imagePullPolicy lifecycle livenessProbe name ports
+    readinessProbe resources securityContext startupProbe terminationMessagePath
+    terminationMessagePolicy volumeMounts workingDir
+""")
+_SECURITY = _names("""
+    allowPrivilegeEscalation capabilities fsGroup readOnlyRootFilesystem runAsGroup runAsNonRoot
+    runAsUser seccompProfile
+""")
+_MOUNT = _names("""
+    mountPath name readOnly subPath
+""")
+_VOLUME = _names("""
+    configMap downwardAPI emptyDir hostPath name persistentVolumeClaim projected secret
+""")
 
 
 def _only(fields: Object, honoured: frozenset[str], where: str) -> None:
@@ -35,7 +41,7 @@ def _only(fields: Object, honoured: frozenset[str], where: str) -> None:
 
 
 def check(spec: Object) -> None:
-    _only(spec, _POD, "spec")
+    _only(spec, _POD | _FOR_THE_CONTROL_PLANE, "spec")
     _only(spec.get("securityContext", {}), _SECURITY, "spec.securityContext")
     for volume in spec.get("volumes", ()):
         _only(volume, _VOLUME, f"volumes[{volume['name']}]")
