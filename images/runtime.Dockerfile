@@ -15,5 +15,7 @@ RUN bash /opt/recipe/install-runtime.sh /opt/ascend-inference "${SOC}" "${OPERAT
 
 # The base preloads jemalloc only in a login shell. The launcher sets up CANN itself.
 ENV SOC_VERSION=${SOC} LD_PRELOAD=libjemalloc.so.2
+# vLLM would otherwise report its use over the internet.
+ENV VLLM_NO_USAGE_STATS=1
 ENTRYPOINT ["python3", "-m", "ascend_runtime.launch", "--exec"]
 CMD ["bash"]

@@ -40,6 +40,8 @@ def _workload(usual: workload.Workload, arguments: argparse.Namespace) -> worklo
 def _choice(arguments: argparse.Namespace, load: workload.Workload, scratch: Path) -> gate.Choice:
     if arguments.questions is not None and arguments.questions < 1:
         raise CommandError(f"--questions is {arguments.questions}. Give 1 or more.")
+    if not arguments.timeout > 0:
+        raise CommandError(f"--timeout is {arguments.timeout:g}. Give a number of seconds above 0.")
     if not 0 <= load.min_accuracy <= 1:
         raise CommandError(f"--min-accuracy is {load.min_accuracy:g}. Give a share from 0 to 1.")
     if gsm8k.STEP in (arguments.steps or ()) and not arguments.gsm8k:

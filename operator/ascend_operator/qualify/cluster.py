@@ -50,16 +50,18 @@ class Cluster:
     async def _existing(self, item: Object) -> AsyncIterator[str]:
         name = item["metadata"]["name"]
         collection = path_of(item["apiVersion"], item["kind"], self._namespace)
+        path, may_exist = f"{collection}/{name}", True
         try:
             try:
                 await self._kube.call("POST", collection, item)
             except ApiError as error:
+                may_exist = error.status >= 500
                 raise GateError(f"The cluster refused {item['kind']} {name}: {error}") from error
-            yield f"{collection}/{name}"
+            yield path
         finally:
-            # By name, since an interrupted request may have created it all the same.
-            with contextlib.suppress(ApiError):
-                await self._kube.call("DELETE", f"{collection}/{name}")
+            # An interrupted request may have created it all the same.
+            if may_exist and (found := await self._kube.find(path)):
+                await self._kube.delete(path, found["metadata"]["uid"])
 
     async def _wait_for_devices(self, name: str) -> None:
         """The next check needs the devices that this one's pods hold."""

@@ -50,7 +50,7 @@ def main() -> int:
     try:
         os.environ.update(cann.environment(os.environ))
         if arguments.exec:
-            os.execvp(arguments.command[0], arguments.command)
+            cann.execute(arguments.command)
         _run(arguments.command)
     except processes.LaunchError as error:
         message = _fit_for_status(str(error))

@@ -5,6 +5,7 @@ import shlex
 import subprocess
 from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import NoReturn
 
 from ascend_runtime.launch.processes import LaunchError
 
@@ -42,3 +43,12 @@ def environment(given: Mapping[str, str], scripts: Sequence[Path] = _SCRIPTS) ->
         libraries = [*filter(None, found.get("LD_LIBRARY_PATH", "").split(":")), LOCAL_LIBRARIES]
         found["LD_LIBRARY_PATH"] = ":".join(dict.fromkeys(libraries))
     return found | {name: value for name, value in given.items() if not name.endswith("PATH")}
+
+
+def execute(command: list[str]) -> NoReturn:
+    if not command:
+        raise LaunchError("--exec needs a command, such as: --exec npu-smi info")
+    try:
+        os.execvp(command[0], command)
+    except OSError as error:
+        raise LaunchError(f"Cannot start {command[0]}: {error.strerror}.") from None

@@ -60,3 +60,9 @@ def test_only_other_images_get_the_init_container(image, ours):
     names = [container["name"] for container in pod["spec"]["initContainers"]]
     assert names == (["mine"] if ours else [stock_image.CONTAINER, "mine"])
     assert ("ascend_runtime.launch" in pod["spec"]["containers"][0]["command"]) == ours
+
+
+@pytest.mark.parametrize(("command", "said"), [([], "needs a command"), (["/absent"], "No such")])
+def test_exec_of_nothing(command, said):
+    with pytest.raises(LaunchError, match=said):
+        cann.execute(command)

@@ -9,10 +9,12 @@ from decimal import Decimal
 
 import pytest
 
-from ascend_operator.qualify import gate, gsm8k, workload
+from ascend_operator.cli.main import main
+from ascend_operator.qualify import gate, gsm8k, objects, target, workload
 from ascend_operator.qualify.backend import GateError
 from ascend_operator.qualify.report import Report
 from ascend_runtime.device.description import Description
+from tests.support import shapes
 
 LOAD = replace(workload.for_hardware(), requests=4, tokens=8)
 PROBLEMS = [gsm8k.Problem(f"Question: {n}", Decimal(n)) for n in range(40)]
@@ -76,7 +78,7 @@ class Service:
 
 class Cluster:
     def __init__(self, fault=None, chip="A3"):
-        self.fault, self.chip, self.served = fault, chip, []
+        self.fault, self.chip, self.served = fault, chip, {}
 
     async def run_pod(self, name, command, *, files=None, output=None):
         if name == "device":
@@ -90,7 +92,7 @@ class Cluster:
 
     @contextlib.asynccontextmanager
     async def serving(self, name, spec):
-        self.served.append(name)
+        self.served[name] = spec
         if self.fault == "one layout dies" and name == "CAMP2P-TP2-dbo":
             raise GateError("ffn rank 0 was killed by SIGKILL")
         yield Service(spec, self.fault)
@@ -174,7 +176,7 @@ def test_one_baseline_gives_one_speed_up():
 def test_gsm8k_alone_starts_two_services():
     cluster = Cluster()
     assert [check.step for check in qualify(cluster, steps=["gsm8k"]).checks] == ["gsm8k"]
-    assert cluster.served == ["P2P-1A1F-plain", "P2P-1A1F-dbo"]
+    assert list(cluster.served) == ["P2P-1A1F-plain", "P2P-1A1F-dbo"]
 
 
 def test_what_cannot_run_is_skipped_by_name_and_skipping_alone_is_no_pass():
@@ -182,3 +184,18 @@ def test_what_cannot_run_is_skipped_by_name_and_skipping_alone_is_no_pass():
     skipped = [(check.step, check.name) for check in report.checks if check.outcome == "skipped"]
     assert (report.passed, skipped) == (True, [("gsm8k", "all"), ("dbo", "CAMP2P")])
     assert not qualify(Cluster(chip="310P"), steps=["transfer", "dbo"]).passed
+
+
+@pytest.mark.parametrize(("chip", "kind"), [("A2", "module-910b-8"), ("A3", "module-a3-16")])
+def test_admission_takes_every_service_meant_for_hardware(tmp_path, capsys, chip, kind):
+    node = {"metadata": {"labels": {"accelerator-type": kind}}}
+    node["status"] = {"allocatable": {"huawei.com/Ascend910": "8"}}
+    where = target.choose([{"data": {"site.json": "{}"}}], [node], None, None)
+    qualify(cluster := Cluster(chip=chip))
+    assert cluster.served
+    for spec in cluster.served.values():
+        (file := tmp_path / "service.yaml").write_text(
+            json.dumps(objects.service("q", where, spec))
+        )
+        model = shapes.write(shapes.name_in(spec["model"]["uri"]), tmp_path)
+        assert main(["validate", str(file), f"--model-config={model}"]) == 0, capsys.readouterr()
