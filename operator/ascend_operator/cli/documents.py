@@ -19,7 +19,7 @@ MOST_VALUES: Final = 200_000
 _MERGE = "tag:yaml.org,2002:merge"
 _FIELD_STEP = re.compile(r"\[(\d+)\]|\.?([^.\[]+)")
 _SURROGATE_PAIR = re.compile(r"(?<!\\)\\ud[89ab]\w\w\\ud[c-f]\w\w", re.IGNORECASE)
-_ODD_INDENT = re.compile(r"^[ -]*([\u00a0\u2000-\u200b\u3000])")
+_ODD_SPACE = re.compile(r"^[ -]*(?:[\w./-]+:)?([\u00a0\u2000-\u200b\u3000])")
 
 
 class UnreadableError(Exception):
@@ -170,11 +170,16 @@ def _check_keys(node: yaml.Node, source: str) -> None:
             _check_keys(value, source)
 
 
-def _odd_indent(text: str, source: str) -> UnreadableError | None:
-    for number, line in enumerate(text.split("\n"), 1):
-        if odd := _ODD_INDENT.match(line):
-            cause = f"It is indented with U+{ord(odd[1]):04X}, which only looks like a space."
+def _paste_fault(text: str, source: str, last_line: int | None = None) -> UnreadableError | None:
+    """A parser stumbles some lines after these, in words that do not name them."""
+    for number, line in enumerate(text.split("\n")[:last_line], 1):
+        if odd := _ODD_SPACE.match(line):
+            cause = f"It has U+{ord(odd[1]):04X}, which only looks like a space."
             return UnreadableError(source, cause, "Use plain spaces.", number)
+        if line.startswith("```"):
+            return UnreadableError(source, "It is a Markdown fence.", "Remove the fences.", number)
+        if line.lstrip().startswith(("//", "/*")):
+            return UnreadableError(source, "YAML and JSON have no such comment.", "Use #.", number)
     return None
 
 
@@ -209,11 +214,12 @@ def read(path: str) -> list[Document]:
             _check_keys(node, source)
             found.append(_construct(loader, node, source))
     except yaml.MarkedYAMLError as failure:
-        raise _odd_indent(text, source) or _syntax_error(failure, text, source) from None
+        error = _syntax_error(failure, text, source)
+        raise _paste_fault(text, source, error.line) or error from None
     except RecursionError:
         raise UnreadableError(source, "Its aliases nest too deeply.", "Simplify it.") from None
     # Such a line parses, as a key of the wrong mapping.
     top_keys = (key for doc in found if isinstance(doc.content, dict) for key in doc.content)
-    if any(map(_ODD_INDENT.match, top_keys)) and (odd := _odd_indent(text, source)):
+    if any(map(_ODD_SPACE.match, top_keys)) and (odd := _paste_fault(text, source)):
         raise odd
     return found

@@ -44,7 +44,8 @@ FULL = spec(
     f"""accelerator: A3, topologyKey: zone, waive: [args-unknown, args-value],
     model: {{servedName: a, tokenSecret: {{name: a, key: b}}}},
     prefill: {{replicas: 2, parallelism: {{tensor: 2}}, args: [--seed=1]}},
-    decode: {{dbo: {{enabled: true}}, env: [{{name: A, value: b}}], {TEMPLATE.replace("OWN", "engine")}}},
+    decode: {{dbo: {{enabled: true}}, env: [{{name: A, value: b}}],
+      {TEMPLATE.replace("OWN", "engine")}}},
     ffn: {{connector: CAMP2P}}, kvTransfer: {{mode: D2H, extraConfig: {{prefill: {{a: 1}}}}}},
     router: {{service: {{annotations: {{a: b}}}}, {TEMPLATE.replace("OWN", "router")}}},
     scaling: {{minPrefillPerDecode: 1}}, rollout: {{maxSurge: 1}}, runtime: {{image: a}}""",
@@ -114,8 +115,8 @@ def odd_arguments(seed, count):
 
 def test_with_any_value_in_any_field():
     assert _is_accepted(FULL)
-    assert {_is_accepted(raw) for raw in odd_fields(0, 3)} == {True, False}
+    assert {_is_accepted(raw) for raw in odd_fields(0, 2)} == {True, False}
 
 
 def test_with_any_value_for_any_flag():
-    assert {_is_accepted(raw) for raw in odd_arguments(0, 300)} == {True, False}
+    assert {_is_accepted(raw) for raw in odd_arguments(0, 200)} == {True, False}

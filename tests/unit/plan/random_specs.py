@@ -7,6 +7,9 @@ import re
 
 import yaml
 
+from ascend_operator.admission import topics
+from ascend_operator.admission.service import Service
+from ascend_operator.api.spec import Spec
 from tests.support.shapes import SHAPES
 from tests.unit.plan import services
 
@@ -164,6 +167,15 @@ def with_fix(spec, fix):
     return changed
 
 
+def _needs_more_than_a_layout(drawn):
+    """Spares the search for a fix that would not be enough."""
+    service = Service.of(
+        "test", Spec.model_validate(drawn), services.SITE, services.facts_for(drawn)
+    )
+    errors = (found for found in topics.check_all(service) if found.severity == "error")
+    return not all(topics.BY_ID[error.rule].about_layout for error in errors)
+
+
 def accepted(seed, count, accelerator=None):
     """Those that admission takes as drawn, or once its layout fix is applied."""
     chance = random.Random(seed)
@@ -171,10 +183,11 @@ def accepted(seed, count, accelerator=None):
     def passing():
         while True:
             drawn = spec(chance, accelerator)
+            if _needs_more_than_a_layout(drawn):
+                continue
             errors = services.judge(drawn).errors
-            if errors and all("nearest layout" in error.fix for error in errors):
-                drawn = with_fix(drawn, errors[0].fix)
-                errors = services.judge(drawn).errors
+            if errors and (fixed := with_fix(drawn, errors[0].fix)):
+                drawn, errors = fixed, services.judge(fixed).errors
             if not errors:
                 yield drawn
 

@@ -1,0 +1,197 @@
+"""validate, render and explain, as a user runs them."""
+
+import argparse
+import io
+import json
+import subprocess
+import sys
+
+import pytest
+import yaml
+
+from ascend_operator.cli import documents, manifests, offline
+from tests.support import shapes
+
+CLEAN = """\
+apiVersion: ascend-inference.dev/v1alpha1
+kind: AscendInferenceService
+metadata:
+  name: chat
+spec:
+  accelerator: A3
+  model:
+    uri: pvc://models/Qwen3-8B
+    servedName: "通义 🙂"
+  decode:
+    replicas: 2
+    parallelism: {tensor: 2}
+"""
+MANIFEST = yaml.safe_load(CLEAN)
+FROM_CLUSTER = {
+    **MANIFEST,
+    "metadata": {
+        "name": "chat",
+        "creationTimestamp": "STAMP",
+        "generation": 3,
+        "resourceVersion": "812",
+        "annotations": {"kubectl.kubernetes.io/last-applied-configuration": "{}\n"},
+        "managedFields": [{"fieldsV1": {"f:spec": {".": {}}}, "manager": "kubectl"}],
+    },
+    "status": {"conditions": []},
+}
+LISTED = yaml.safe_dump({"apiVersion": "v1", "kind": "List", "items": [FROM_CLUSTER]})
+SAVED = {
+    "byte-order mark": CLEAN.encode("utf-8-sig"),
+    "UTF-16": CLEAN.encode("utf-16"),
+    "UTF-16 without a mark": CLEAN.encode("utf-16-be"),
+    "CRLF": CLEAN.replace("\n", "\r\n").encode(),
+    "tabs that YAML allows": CLEAN.replace(": A3", ":\tA3\t# chip\n\t").encode(),
+    "joined files": b"kind: Secret\n---\n---\n" + CLEAN.encode("utf-8-sig"),
+    "JSON with tabs": json.dumps(MANIFEST, indent="\t").encode(),
+    "JSON with a float": json.dumps(MANIFEST).replace("2}", "2.0}").encode(),
+    "kubectl get": LISTED.replace("STAMP", "2026-01-01T00:00:00Z").encode(),
+    "merge key": CLEAN.replace("{tensor: 2}", "{<<: {tensor: 4}, tensor: 2}").encode(),
+}
+BOMB = "a0: &a0 [x]\n" + "".join(f"a{n + 1}: &a{n + 1} [{f'*a{n},' * 9}]\n" for n in range(9))
+UNREADABLE = {
+    "line 11: It is indented with a tab": CLEAN.replace("    replicas", "\treplicas"),
+    "line 12: The key 'replicas' is already on line 11": CLEAN.replace("parallelism", "replicas"),
+    "line 10: It has U+00A0": CLEAN.replace("  decode", "\xa0\xa0decode"),
+    "line 9: Byte 0xd2 is not UTF-8": CLEAN.replace("🙂", "").encode("gbk"),
+    "line 2: ascend-inference.dev has no kind": CLEAN.replace("InferenceS", "Inferences"),
+    "line 4: A key is itself a mapping": CLEAN.replace("chat", "{{ .Release.Name }}"),
+    "from line 12": CLEAN.replace("2}", "2"),
+    "line 13: It is not YAML": CLEAN + "a: !!python/name:os.getcwd\n",
+    "line 1: It holds the control character": "\x01" + CLEAN,
+    "line 5: It has U+00A0": CLEAN.replace("spec:", "spec:\xa0"),
+    "line 1: It is a Markdown fence": f"```yaml\n{CLEAN}```",
+    "holds no AscendInferenceService": "",
+    "values, counting what its aliases stand for": BOMB,
+    "refers to itself": "a: &a [*a]",
+    "more than 1000 aliases": f"[&a x, {'*a,' * 1001}]",
+    "levels of nesting": "[" * 200,
+    "exceeds 4 MiB": CLEAN + "#" * documents.LARGEST_FILE,
+    "A number in this document": f"a: {'9' * 5000}",
+}
+
+
+@pytest.fixture
+def aisctl(tmp_path, capsys):
+    parser = argparse.ArgumentParser()
+    offline.add_commands(parser.add_subparsers())
+
+    def run(command, content, *more):
+        path = tmp_path / "service.yaml"
+        path.write_bytes(content if isinstance(content, bytes) else content.encode())
+        arguments = parser.parse_args([command, str(path), *map(str, more)])
+        return arguments.run(arguments), *capsys.readouterr()
+
+    return run
+
+
+@pytest.mark.parametrize("form", SAVED)
+def test_a_file_as_people_save_it_renders_like_the_clean_one(aisctl, form):
+    clean = aisctl("render", CLEAN)
+    assert clean[0] == 0
+    assert aisctl("render", SAVED[form]) == clean
+
+
+def test_standard_input(monkeypatch):
+    monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(CLEAN.encode("utf-16"))))
+    assert manifests.load("-") == [MANIFEST]
+
+
+@pytest.mark.parametrize("cause", UNREADABLE)
+def test_an_unreadable_file_exits_2_with_the_cause(aisctl, cause):
+    status, output, errors = aisctl("validate", UNREADABLE[cause])
+    assert (status, output) == (2, "")
+    assert cause in errors
+    assert errors.count("\n") == 1
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "field", "line", "fix"),
+    [
+        ("A3", "a3", "spec.accelerator", 6, "Write A3."),
+        ('"通义 🙂"', "3.10", "spec.model.servedName", 9, "Put the value in quotes."),
+        ('"通义 🙂"', "y", "spec.model.servedName", 9, "Put the value in quotes."),
+        ("replicas: 2", "args:\n    - --seed\n    - 7", "spec.decode.args[1]", 13, "Put the"),
+        ("replicas: 2", "tensor: 2", "spec.decode.tensor", 11, "Move it under spec.prefill.par"),
+        ("v1alpha1", "v1", "apiVersion", 1, "Write ascend-inference.dev/v1alpha1."),
+        ("name: chat", "name: chat\n  labels: {a: 1}", "metadata.labels.a", 5, "Give text"),
+        ("spec:", "suspend: true\nspec:", "suspend", 5, "Indent it under spec"),
+    ],
+)
+def test_a_finding_names_its_field_line_and_fix(aisctl, old, new, field, line, fix):
+    status, output, _ = aisctl("validate", CLEAN.replace(old, new), "-o", "json")
+    (finding,) = (f for f in json.loads(output)["findings"] if f["severity"] == "error")
+    assert (status, finding["field"], finding["line"]) == (1, field, line)
+    assert finding["fix"].startswith(fix)
+    assert finding["rule"]
+    assert finding["message"]
+
+
+def test_json_output_stays_json_for_an_unreadable_file(aisctl, tmp_path):
+    status, output, _ = aisctl("validate", CLEAN, tmp_path / "absent", "-o", "json")
+    assert status == 2
+    assert [finding["rule"] for finding in json.loads(output)["findings"]] == ["unreadable"]
+
+
+def test_the_model_is_a_config_file_or_a_folder(aisctl, tmp_path):
+    folder, three = shapes.write("Qwen3-8B", tmp_path), CLEAN.replace("tensor: 2", "tensor: 3")
+    status, output, _ = aisctl("validate", three)
+    assert status == 0
+    assert "--model-config" in output
+    for given in (folder, folder / "config.json"):
+        assert aisctl("validate", three, "--model-config", given)[0] == 1
+    assert aisctl("validate", three, "--model-config", tmp_path)[0] == 2
+
+
+def test_values_give_pools_and_images(aisctl, tmp_path):
+    values, pooled = tmp_path / "values.yaml", CLEAN + "  pool: cce\n"
+    pools = "pools:\n  cce: {accelerator: A3, resourceName: huawei.com/ascend-1980}\n"
+    values.write_text(f"replicas: 2\nimageRegistry: r.example/\n{pools}")
+    assert aisctl("render", pooled)[:2] == (1, "")
+    made = yaml.safe_load_all(aisctl("render", pooled, "--values", values)[1])
+    (container,) = next(item for item in made if item["kind"] == "Pod")["spec"]["containers"]
+    assert container["resources"]["limits"] == {"huawei.com/ascend-1980": "2"}
+    assert container["image"].startswith("r.example/ascend-runtime:")
+    values.write_text(pools.replace("resourceName", "resource"))
+    status, _, errors = aisctl("render", pooled, "--values", values)
+    assert status == 2
+    assert "line 2: pools.cce.resource" in errors
+
+
+def test_render_prints_nothing_if_one_of_the_services_is_refused(aisctl):
+    assert aisctl("render", f"{CLEAN}---\n{CLEAN.replace('A3', 'A4')}")[:2] == (1, "")
+
+
+def test_render_quotes_text_that_kubectl_would_read_as_something_else(aisctl):
+    variables = "    env: [{name: A, value: 'y'}, {name: B, value: '1e3'}]\n"
+    output = aisctl("render", CLEAN + variables)[1]
+    assert "value: 'y'" in output
+    assert "value: '1e3'" in output
+
+
+def test_explain_shows_pods_ranks_ports_and_memory(aisctl, tmp_path):
+    wide = CLEAN.replace("tensor: 2", "tensor: 32")
+    status, output, _ = aisctl(
+        "explain", wide, "--model-config", shapes.write("Qwen3-8B", tmp_path)
+    )
+    rows = [" ".join(line.split()) for line in output.splitlines()]
+    assert status == 0
+    assert "decode 2 2 64 FullDecodeOnly data 1, tensor 32" in rows
+    assert "decode 0 16 0 (part 1 of 2) http 8200, health 8299, master 7250" in rows
+    assert "decode 1 16 0 (part 2 of 2) health 8299" in rows
+    # 36 layers of one KV head of 128 values, keys and values, at 2 bytes.
+    assert f"{36 * 128 * 4 * 40960 / 2**30:.1f} (40960 tokens) 58.9" in rows[-2]
+
+
+def test_validate_imports_nothing_heavy(tmp_path):
+    (tmp_path / "service.yaml").write_bytes(CLEAN.encode())
+    words = ["validate", str(tmp_path / "service.yaml")]
+    words += ["--model-config", str(shapes.write("Qwen3-8B", tmp_path))]
+    script = f"import sys, ascend_operator.cli.main as m; m.main({words}); print(*sys.modules)"
+    loaded = subprocess.check_output([sys.executable, "-c", script], text=True).split()
+    assert "ascend_operator.admission.review" in loaded
+    assert not {"kopf", "kubernetes", "torch", "aiohttp", "huggingface_hub"} & set(loaded)
