@@ -56,12 +56,6 @@ PLANTED = {
 def _model_folder(spec, uri, parent):
     quantised = spec.model.quantization == "ascend" and uri == spec.model.uri
     folder = shapes.write(shapes.name_in(uri), Path(parent, str(quantised)))
-    # A reasoning parser looks its markers up while the engine is configured.
-    words = ("?", "<think>", "</think>", "<|tool_calls_section_begin|>", "<|tool_call_begin|>")
-    model = {"type": "WordLevel", "vocab": {w: n for n, w in enumerate(words)}, "unk_token": "?"}
-    tokenizer = {"version": "1.0", "added_tokens": [], "model": model}
-    (folder / "tokenizer.json").write_text(json.dumps(tokenizer))
-    (folder / "tokenizer_config.json").write_text('{"tokenizer_class": "PreTrainedTokenizerFast"}')
     if quantised:
         (folder / "quant_model_description.json").write_text('{"model_quant_type": "W8A8_DYNAMIC"}')
     return folder
@@ -184,13 +178,28 @@ def _in_fork(work, *arguments):
         return json.load(answer)
 
 
-def _warm_up(specs):
+def _tokenizer(**_model):
+    """A reasoning parser looks its markers up while the engine is configured."""
+    from tokenizers import Tokenizer, models
+    from transformers import PreTrainedTokenizerFast
+
+    words = ("?", "<think>", "</think>", "<|tool_calls_section_begin|>", "<|tool_call_begin|>")
+    vocabulary = models.WordLevel({word: number for number, word in enumerate(words)}, "?")
+    return PreTrainedTokenizerFast(tokenizer_object=Tokenizer(vocabulary))
+
+
+def _warm_up(specs, chip):
+    from vllm.config import reasoning
     from vllm.engine.arg_utils import EngineArgs
     from vllm.model_executor.models import ModelRegistry, registry
 
     _server()
+    from vllm_ascend.device.device_config import get_ascend_device_type
+
     import ascend_runtime.afd.ffn  # noqa: F401
 
+    assert get_ascend_device_type().name == chip
+    reasoning.cached_tokenizer_from_config = _tokenizer
     EngineArgs.create_engine_config = EngineArgs.create_engine_config.__wrapped__
     # vLLM would start an interpreter to import each model class.
     registry._run_in_subprocess = lambda inspect: inspect()
@@ -206,7 +215,7 @@ def _examine(chip):
         "random": random_specs.accepted(f"{SEED} {chip}", SPECS, chip),
         "planted": list(PLANTED.values()) if chip == "A2" else [],
     }
-    _warm_up([spec for specs in groups.values() for spec in specs])
+    _warm_up([spec for specs in groups.values() for spec in specs], chip)
     with tempfile.TemporaryDirectory() as folder:
 
         def examined(raw):

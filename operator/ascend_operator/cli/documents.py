@@ -129,7 +129,7 @@ def _check_limits(text: str, source: str) -> None:
     sizes: dict[str | None, int] = {}
     values = aliases = 0
     for event in yaml.parse(text, _Loader):
-        line = event.start_mark.line + 1
+        line = event.start_mark.line + 1 if event.start_mark else None
         if isinstance(event, yaml.CollectionStartEvent):
             open_nodes.append((event.anchor, values))
         elif isinstance(event, yaml.CollectionEndEvent):

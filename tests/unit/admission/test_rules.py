@@ -253,6 +253,28 @@ BROKEN = [
     ("block-size", "decode.args[0]", args("--block-size=16"), "DeepSeek-V4-Flash"),
     ("kv-cache-type", "decode.args[0]", args("--kv-cache-dtype=fp8")),
     ("args-companion", "decode.args[0]", args("--enable-auto-tool-choice")),
+    ("args-companion", "decode.args[0]", args("--no-enable-chunked-prefill", more=WIDE), HYBRID),
+    (
+        "batch-limits",
+        "decode.args[0]",
+        args("--enable-lora", "--spec-method=ngram", "--spec-tokens=8"),
+    ),
+    (
+        "speculation-config",
+        "decode.args[0]",
+        args("--async-scheduling", "--spec-method=ngram", "--spec-tokens=1"),
+    ),
+    (
+        "option-layout",
+        "decode.args[0]",
+        sizes("tensor: 16", "prefill")
+        + ", "
+        + option(
+            "parallelism: {data: 2, tensor: 16}",
+            scheduler_config={"dyntra_lb_config": {"enabled": True}},
+        ),
+        MOE,
+    ),
     ("option-role", "decode.args[0]", option(recompute_scheduler_enable="true")),
     (
         "option-role",

@@ -167,6 +167,7 @@ def check_layout(service: Service, role: Role) -> Findings:
     balances = on("eplb_config.dynamic_eplb") or role.settings.get("--enable-eplb")
     spare = json_values.as_integer(role.option("eplb_config.num_redundant_experts")) or 0
     even = sizes.expert and ranks > 1 and ((role.shape.experts or -spare) + spare) % ranks == 0
+    in_one_pod = not service.pool or sizes.devices_per_rank <= service.pool.devices_per_node
     context = sizes.prefill_context * sizes.decode_context
     for option, present, holds, need in (
         ("Expert load balancing", balances, even, "expert, over ranks that divide the experts"),
@@ -180,6 +181,7 @@ def check_layout(service: Service, role: Role) -> Findings:
         ),
         ("xlite_graph_config", on("xlite_graph_config.enabled"), sizes.pipeline == 1, "pipeline 1"),
         ("dyntra_lb_config", on("dyntra_lb_config.enabled"), sizes.data > 1, "data above 1"),
+        ("dyntra_lb_config", on("dyntra_lb_config.enabled"), in_one_pod, "each rank in one pod"),
         (
             "sparse_kv_offload_config",
             on("sparse_kv_offload_config.enabled"),

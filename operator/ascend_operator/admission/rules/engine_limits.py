@@ -1,5 +1,6 @@
 """Batches and the KV cache"""
 
+from ascend_operator.admission import json_values
 from ascend_operator.admission.findings import Findings, Rule
 from ascend_operator.admission.service import Role, Service
 from ascend_operator.facts.engine_args import DEFAULT_BLOCK_SIZE
@@ -19,6 +20,7 @@ CACHE_TYPE = Rule("kv-cache-type", "An fp8 cache is on A5.", waivable=True)
 COMPANION = Rule("args-companion", "A flag that needs another has it.", waivable=True)
 
 _DEFAULT_BATCH_TOKENS = 2048
+_DEFAULT_SEQUENCES = 256
 _MXFP8_BLOCK = 512
 _COMPANIONS = {
     "--enable-auto-tool-choice": "--tool-call-parser",
@@ -53,6 +55,17 @@ def _batch(service: Service, role: Role) -> Findings:
             f"Without chunked prefill, a batch of {tokens} cannot hold {length} tokens.",
             f"Set {tokens_flag} to {length}, or leave chunked prefill on.",
         )
+    if unchunked and role.shape.hybrid and role.settings.get("--enable-prefix-caching", True):
+        message = "A hybrid model caches prefixes only with chunked prefill."
+        fix = "Leave it on, or add --no-enable-prefix-caching."
+        yield COMPANION.at(role.field("--enable-chunked-prefill"), message, fix)
+    if role.speculation and role.settings.get("--enable-lora"):
+        drafted = json_values.as_integer(role.speculation.get("num_speculative_tokens")) or 0
+        needed = (sequences or min(_DEFAULT_SEQUENCES, tokens or default)) * (drafted + 1)
+        if (tokens or default) < needed:
+            message = f"With LoRA, a batch must hold all sequences' drafts: {needed} tokens."
+            fix = f"Raise {tokens_flag}, or lower {sequences_flag}."
+            yield BATCH.at(role.field(tokens_flag, "--enable-lora"), message, fix)
     threshold_flag = "--long-prefill-token-threshold"
     if length and (threshold := role.count(threshold_flag) or 0) > length:
         message = f"{threshold_flag} is {threshold}, and no request exceeds {length} tokens."

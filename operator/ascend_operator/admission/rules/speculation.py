@@ -27,6 +27,7 @@ TOKENS = Rule(
 _FLAGS = ("--speculative-config", *engine_args.SPECULATION_SHORTHANDS)
 _NEEDS_DRAFT = ("dflash", "draft_model", "eagle", "eagle3", "medusa", "mlp_speculator")
 _WITHOUT_DRAFT = ("ngram", "ngram_gpu", "suffix")
+_SYNCHRONOUS = ("ngram", "suffix", "medusa", "mlp_speculator", "custom_class")
 _ONLY_ON_V1 = (*_WITHOUT_DRAFT, "draft_model", "medusa", "mlp_speculator", "custom_class")
 
 
@@ -58,6 +59,9 @@ def _one_role(service: Service, role: Role, speculation: Object) -> Findings:
     if method in _ONLY_ON_V1 and "method" in speculation and spec.model_runner == "V2":
         message = f"Model runner V2 has no method {method}."
         yield CONFIG.at(field, message, "Use mtp or eagle3, or model runner V1.")
+    if method in _SYNCHRONOUS and role.settings.get("--async-scheduling"):
+        message = f"Method {method} does not work with --async-scheduling."
+        yield CONFIG.at(role.field("--async-scheduling"), message, "Remove that flag.")
     lacks_layers = footprint.is_counted_exactly(role.shape) and not role.shape.prediction_layers
     if method == "mtp" and lacks_layers and not (draft or named or role.shape.hybrid):
         message = "The model has no layers for multi-token prediction."
