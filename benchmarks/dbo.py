@@ -98,9 +98,9 @@ def _compare(instance: Instance, name: str, requests: list[Request], rounds: int
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rounds", type=int, default=7)
+    parser.add_argument("--rounds", type=int, default=5)
     rounds = parser.parse_args().rounds
-    cores = [{core} for core in sorted(os.sched_getaffinity(0))[:2]]
+    cores = sorted(os.sched_getaffinity(0))[:2]
     if len(cores) < 2:
         sys.exit("This needs two cores.")
     pick = random.Random(0)

@@ -2,6 +2,7 @@
 
 Nothing is computed, so this is the Python that a device would wait for. The bare
 loop makes the same sends, receives and thread hand-overs with none of our code.
+An argument gives another number of rows.
 """
 
 import os
@@ -28,9 +29,10 @@ from ascend_runtime.compat import process_group
 from ascend_runtime.compat.sibling_abort import Handover
 from tests.engine.stars import run_members
 
-# DeepSeek-V3's depth and width, and the batch of a published decode rank.
-LAYERS, WIDTH, TOKENS = 61, 7168, 14
-STEPS, ROUNDS = 8, 25
+# DeepSeek-V3's depth and width. 14 rows are half the batch of a published decode rank.
+LAYERS, WIDTH = 61, 7168
+TOKENS = int(sys.argv[1]) if sys.argv[1:] else 14
+STEPS, ROUNDS = 2, 41
 ROWS = Rows(LAYERS, WIDTH, torch.bfloat16, torch.device("npu:0"))
 SETTINGS = Settings(1, 1, ("127.0.0.1",), 7400, "P2P", 60)
 HELLO = Hello(0, {}, 1, TOKENS)

@@ -8,6 +8,7 @@ import contextlib
 import itertools
 import multiprocessing
 import os
+import shutil
 import signal
 import sys
 import tempfile
@@ -209,6 +210,7 @@ class Processes:
             with contextlib.suppress(ProcessLookupError):
                 os.killpg(process.pid, signal.SIGKILL)
             process.join()
+        shutil.rmtree(self.folder)
 
 
 def engine_arguments(model, **more):

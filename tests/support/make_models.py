@@ -49,11 +49,10 @@ def text_configs():
             topk_method="noaux_tc",
             scoring_func="sigmoid",
             q_lora_rank=32,
-            # The published 2.5 would magnify MLA's bfloat16 rounding past the tests' tolerance.
-            routed_scaling_factor=1.0,
             **mla(),
             **EXPERTS,
-            **SHAPE,
+            # Its expert scaling magnifies MLA's bfloat16 rounding, so the weights are smaller.
+            **SHAPE | {"initializer_range": 0.07},
         ),
     }
 
