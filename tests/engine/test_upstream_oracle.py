@@ -131,6 +131,8 @@ def _settings(spec, role, command, config):
         "decode_context_parallel_size": sizes.decode_context,
         "enable_expert_parallel": sizes.expert,
     }
+    if mode := plain.pop("mm_encoder_tp_mode", None):
+        yield "mm_encoder_tp_mode", mode, config.model_config.multimodal_config.mm_encoder_tp_mode
     for part in PARTS:
         yield from _leaves(plain, getattr(config, f"{part}_config"))
     graphs = "NONE" if spec.graph_mode(role) == "Eager" else "FULL_DECODE_ONLY"
