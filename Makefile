@@ -33,6 +33,7 @@ test-cluster: $(INSTALLED)
 
 generate: $(INSTALLED)
 	$(BIN)/aisctl sandbox run -- python scripts/engine_facts.py operator/ascend_operator/facts/engine.json
+	$(BIN)/python scripts/pod_schema.py
 	$(BIN)/python scripts/generate.py
 
 lock: $(INSTALLED)

@@ -109,11 +109,20 @@ class Audit:
         ):
             self.problems.append(f"too many instances: {live}")
         serving = self._serving(pod)
-        if lost := served_before - serving - self.harmed:
+        if (lost := served_before - serving - self.harmed) and self._has_partner(pod):
             # What the test itself broke a moment ago may not have reached the operator yet.
             spared = {start for start in self.harmed if start in self._group(pod)} - serving
             if len(serving) + len(spared) < REPLICAS - (1 - SURGE[name]):
                 self.problems.append(f"{lost} was stopped, leaving {serving}")
+
+    def _has_partner(self, pod):
+        """An instance whose last partner is gone serves nothing, so no budget protects it."""
+        return any(
+            label(other, "pairing") == label(pod, "pairing")
+            and label(other, "instance")[0] != label(pod, "instance")[0]
+            and start_of(other) in self._serving(other) - self.harmed
+            for other in self._pods.values()
+        )
 
     def finish(self):
         self._done.set()
@@ -192,7 +201,7 @@ def test_every_run_converges_within_its_budgets(seed, tmp_path):
         pick.shuffle(script)
         for fault in (lose_node, *script):
             retrying(fault)
-            time.sleep(pick.random())
+            time.sleep(2 * pick.random())
 
         retrying(lambda: cluster.get("ais"))
         for name in NAMES:

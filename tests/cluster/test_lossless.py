@@ -140,7 +140,11 @@ def test_eviction_of_an_ffn_pod_with_the_operator_down(service):
     try:
         with service.under_load():
             assert cluster.evict(victim).returncode == 0
-            until(lambda: not uids([victim]) & uids(cluster.pods("live")), 300)
+            until(
+                lambda: not uids([victim]) & uids(cluster.pods("live")),
+                200,
+                lambda: cluster.kubectl("logs", "--tail=5", victim["metadata"]["name"]),
+            )
     finally:
         cluster.scale_operator(1)
     service.heals("decode-0", 0)

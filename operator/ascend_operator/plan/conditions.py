@@ -78,7 +78,8 @@ def ready(
         return Verdict("False", _reason_for(cause, "RouterBlocked"), cause)
     if empty := [role for role, wanted in goal.replicas.items() if not wanted]:
         return Verdict("False", "ScaledToZero", f"The {empty[0]} role has no replicas")
-    return Verdict("False", "Starting", "Waiting for the engines and the router")
+    awaited = "a router" if rollout.serves(instances, shape_of) else "the engines"
+    return Verdict("False", "Starting", f"Waiting for {awaited} to be ready")
 
 
 def progressing(

@@ -12,6 +12,16 @@ CONTAINER = "router"
 _RBAC = "rbac.authorization.k8s.io"
 _STOP_SECONDS = 15
 _ENGINE_PODS = {"key": contract.INSTANCE_LABEL, "operator": "Exists"}
+# A router is cheap to move, and Kubernetes would otherwise wait five minutes.
+_LEAVE_A_LOST_NODE = [
+    {
+        "key": f"node.kubernetes.io/{state}",
+        "operator": "Exists",
+        "effect": "NoExecute",
+        "tolerationSeconds": 10,
+    }
+    for state in ("not-ready", "unreachable")
+]
 
 
 def _object(api_version: str, kind: str, name: str, **body: object) -> Object:
@@ -44,6 +54,12 @@ def _router_pod(service: str, spec: Spec, site: Site) -> Object:
         "securityContext": common.UNPRIVILEGED_CONTAINER,
         "terminationMessagePolicy": "FallbackToLogsOnError",
     }
+    spread = {
+        "maxSkew": 1,
+        "topologyKey": "kubernetes.io/hostname",
+        "whenUnsatisfiable": "ScheduleAnyway",
+        "labelSelector": {"matchLabels": common.labels(service, "router")},
+    }
     pod = {
         "metadata": {"labels": common.labels(service, "router")},
         "spec": {
@@ -52,6 +68,8 @@ def _router_pod(service: str, spec: Spec, site: Site) -> Object:
             "terminationGracePeriodSeconds": spec.timeouts.drain_seconds + _STOP_SECONDS,
             "securityContext": common.UNPRIVILEGED_POD,
             "containers": [container],
+            "tolerations": _LEAVE_A_LOST_NODE,
+            "topologySpreadConstraints": [spread],
             **common.pull_secrets(site),
         },
     }

@@ -11,31 +11,40 @@ _ASK_SECONDS = 0.25
 _ANSWER_SECONDS = 3
 
 
-def _is_done(address: str, port: str, instance: str) -> bool:
+def _held_by(address: str, port: str, instance: str) -> str | None:
     try:
         answer = json.loads(fetch(f"http://{address}:{port}/instances/{instance}", _ANSWER_SECONDS))
-    except urllib.error.URLError as error:
+    except OSError as error:
         # A router that does not run holds no requests; a silent one may.
-        return isinstance(error.reason, ConnectionRefusedError)
-    except OSError:
-        return False
-    return not answer["routable"] and answer["requests"] == 0
+        is_gone = isinstance(error, urllib.error.URLError) and isinstance(
+            error.reason, ConnectionRefusedError
+        )
+        return None if is_gone else f"router {address} does not answer: {error}"
+    return (
+        f"router {address} reports {answer}" if answer["routable"] or answer["requests"] else None
+    )
 
 
-def _is_drained(routers: str, instance: str) -> bool:
+def _why_not_drained(routers: str, instance: str) -> str | None:
     host, _, port = routers.rpartition(":")
     try:
         found = socket.getaddrinfo(host, port, socket.AF_INET, socket.SOCK_STREAM)
     except socket.gaierror as error:
-        return error.errno in (socket.EAI_NONAME, socket.EAI_NODATA)
-    return all(_is_done(str(address[0]), port, instance) for *_, address in found)
+        has_no_routers = error.errno in (socket.EAI_NONAME, socket.EAI_NODATA)
+        return None if has_no_routers else f"{host} cannot be resolved: {error}"
+    return next(
+        filter(None, (_held_by(str(address[0]), port, instance) for *_, address in found)), None
+    )
 
 
 def wait(routers: str, instance: str, seconds: float) -> None:
-    print(f"Draining {instance}, for at most {seconds:g} s", flush=True)
-    deadline = time.monotonic() + seconds
-    while not _is_drained(routers, instance):
+    deadline, told = time.monotonic() + seconds, None
+    while reason := _why_not_drained(routers, instance):
         if time.monotonic() >= deadline:
-            print("Requests are still running, and will be cut short", flush=True)
+            print(f"{instance} stops after {seconds:g} s, though {reason}", flush=True)
             return
+        if reason != told:
+            print(f"Draining {instance}: {reason}", flush=True)
+            told = reason
         time.sleep(_ASK_SECONDS)
+    print(f"{instance} has drained", flush=True)

@@ -20,7 +20,13 @@ async def _copy(source: asyncio.StreamReader, sink: asyncio.StreamWriter) -> Non
 
 
 def relaying_to(dial: Callable[[asyncio.StreamReader], Awaitable[Streams]]) -> Handler:
+    # asyncio lets go of a handler's task when its client hangs up, even if it is still running.
+    running: set[asyncio.Task[object]] = set()
+
     async def handle(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        if task := asyncio.current_task():
+            running.add(task)
+            task.add_done_callback(running.discard)
         # Either end going away simply ends the relay.
         with contextlib.closing(writer), contextlib.suppress(OSError, asyncio.CancelledError):
             far_reader, far_writer = await dial(reader)

@@ -3,8 +3,8 @@ import pytest
 from ascend_operator.facts import footprint
 from ascend_operator.facts.model import ModelFacts
 from ascend_operator.facts.model_config import overridden, shape_of
+from scripts import pod_schema
 from tests.support.shapes import SHAPES
-from tests.unit.facts import pod_schema
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,6 @@
 """Writes facts/pod.json from the Kubernetes client's models, which admission may not import.
 
-Run `python -m tests.unit.facts.pod_schema` after upgrading the client.
+`make generate` runs it.
 """
 
 import json
@@ -16,7 +16,7 @@ _QUANTITIES = {"limits", "requests", "overhead", "sizeLimit", "divisor"}
 _SCALARS = {"str": "text", "int": "integer", "bool": "boolean", "object": "any", "datetime": "text"}
 
 
-def _type(written, field, found):
+def _type(written: str, field: str, found: dict[str, dict[str, str]]) -> str:
     if inner := re.fullmatch(r"(?i:list)\[(.+)\]", written):
         return f"[]{_type(inner[1], field, found)}"
     if inner := re.fullmatch(r"(?i:dict)[\[(]str, (.+)[\])]", written):
@@ -35,8 +35,8 @@ def _type(written, field, found):
     return written
 
 
-def text():
-    found = {}
+def text() -> str:
+    found: dict[str, dict[str, str]] = {}
     _type("V1PodTemplateSpec", "", found)
     lines = (f'"{name}": {json.dumps(found[name])}' for name in sorted(found))
     return "{\n" + ",\n".join(lines) + "\n}\n"
