@@ -87,6 +87,8 @@ async def _qualify(kube: Kube, namespace: str, arguments: argparse.Namespace, sc
         cluster = Cluster(kube, namespace, where, arguments.timeout, progress)
         async for check in gate.run(cluster, load, choice, report):
             print(check.line(), flush=True)
+            report.seconds = round(time.monotonic() - began, 1)
+            _save(report, arguments.report)
     finally:
         report.seconds = round(time.monotonic() - began, 1)
         _save(report, arguments.report)
