@@ -76,3 +76,5 @@ SPLITTABLE_ARCHITECTURES: Final = (
 
 # A process starts a line of its output with this to name the cause of its failure.
 FATAL_PREFIX: Final = "ascend-inference fatal: "
+# In a cause, this means that another pod's termination message will say more.
+PEER_VANISHED: Final = "closed its connection without a word"

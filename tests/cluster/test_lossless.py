@@ -154,8 +154,8 @@ def test_eviction_of_an_ffn_pod_with_the_operator_down(service):
     ("role", "process", "number", "failed_streams", "cause"),
     [
         ("prefill", "EngineCore", signal.SIGKILL, 0, "prefill rank 0 exited"),
-        ("decode", "EngineCore", signal.SIGKILL, 1, "rank 0"),
-        ("ffn", "afd.ffn", signal.SIGKILL, 1, "killed"),
+        ("decode", "EngineCore", signal.SIGKILL, 1, "decode rank 0 exited"),
+        ("ffn", "afd.ffn", signal.SIGKILL, 1, "ffn rank 0 was killed by SIGKILL"),
         (
             "decode",
             "EngineCore",

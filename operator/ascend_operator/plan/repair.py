@@ -7,11 +7,13 @@ from ascend_operator.api.spec import Repair
 from ascend_operator.api.status import Instance, Phase
 from ascend_operator.plan import names
 from ascend_operator.plan.observed import Faults, Pod
+from ascend_runtime.contract import PEER_VANISHED
 
 # A failed instance has nothing left to drain.
 FAILURE_GRACE_SECONDS = 15
 # A pod that outstays its deadline by this is on a lost node, and is no longer waited for.
 _OVERDUE_SECONDS = 15
+_WITNESS_SECONDS = 20
 _LONGEST_DELAY_SECONDS = 300
 # An instance that served for this long starts its back-off afresh.
 _STABLE_SECONDS = 600
@@ -63,9 +65,22 @@ def _give_way(record: Instance, blocker: str, around: Circumstances) -> Instance
     return _restart(record, cause, around.now, delay_seconds=delay)
 
 
-def _first_to_end(ended: list[Pod]) -> Pod:
-    # Within one second, a pod that was killed is the cause and the others are witnesses.
-    return min(ended, key=lambda pod: (pod.ended_at, "killed by" not in (pod.ending or "")))
+def _is_witness(pod: Pod) -> bool:
+    return PEER_VANISHED in (pod.ending or "")
+
+
+def _culprit(pods: list[Pod], now: float) -> Pod | None:
+    """A pod that only saw its peer vanish often ends before that peer does, so wait a little."""
+    ended = [pod for pod in pods if pod.ending]
+    first = min(ended, key=lambda pod: (_is_witness(pod), pod.ended_at), default=None)
+    if (
+        first
+        and _is_witness(first)
+        and len(ended) < len(pods)
+        and now < first.ended_at + _WITNESS_SECONDS
+    ):
+        return None
+    return first
 
 
 def _running(
@@ -85,13 +100,9 @@ def _running(
         cap = around.repair.max_restarts
         lifted = cap is None or record.failures <= cap
         return _restart(record, record.last_failure or "", now) if lifted else record
-    if ended := [pod for pod in pods if pod.ending]:
-        first = _first_to_end(ended)
-        return _fail(
-            record.model_copy(update={"complete": len(pods) == size}),
-            f"{first.name}: {first.ending}",
-            around,
-        )
+    if first := _culprit(pods, now):
+        seen_whole = record.model_copy(update={"complete": len(pods) == size})
+        return _fail(seen_whole, f"{first.name}: {first.ending}", around)
     for pod in pods:
         for device in pod.devices:
             if fault := around.faults.get(pod.node, {}).get(device):
@@ -101,7 +112,7 @@ def _running(
                 drains = fault.advance_warning and record.phase == "Ready"
                 return _restart(record, cause, now) if drains else _fail(record, cause, around)
 
-    unready = [pod for pod in pods if not pod.ready]
+    unready = [pod for pod in pods if pod.ending or not pod.ready]
     if len(pods) == size and not unready:
         return record if record.phase == "Ready" else enter(record, "Ready", now, complete=True)
     if record.phase in ("Ready", "Unready"):
@@ -144,6 +155,8 @@ def next_look(record: Instance, pods: list[Pod], around: Circumstances) -> float
     """When time alone could change the instance."""
     if record.phase in ("Restarting", "Draining"):
         return max((p.deadline + _OVERDUE_SECONDS for p in pods if p.deadline), default=None)
+    if record.phase != "Failed" and (witness := next(filter(_is_witness, pods), None)):
+        return witness.ended_at + _WITNESS_SECONDS
     wait = {
         "Waiting": record.delay_seconds,
         "Unready": around.repair.unready_seconds,

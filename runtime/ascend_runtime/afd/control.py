@@ -14,6 +14,7 @@ from collections.abc import Callable, Iterator
 from ascend_runtime.afd import messages
 from ascend_runtime.afd.messages import Failure, Goodbye, Heartbeat, Message
 from ascend_runtime.afd.settings import AfdError
+from ascend_runtime.contract import PEER_VANISHED
 
 _LONGEST_MESSAGE = 1 << 20
 _HEARTBEATS_PER_TIMEOUT = 8
@@ -43,7 +44,7 @@ class Peer:
         except OSError:
             line = b""
         if not line:
-            raise AfdError("closed its connection without a word; it was probably killed")
+            raise AfdError(f"{PEER_VANISHED}; it was probably killed")
         return messages.decode(line)
 
     def close(self) -> None:

@@ -10,6 +10,7 @@ from ascend_operator.api.status import Controls
 from ascend_operator.plan import conditions, repair, rollout, scaling
 from ascend_operator.plan.observed import Fault, Pod
 from ascend_operator.plan.step import next_step
+from ascend_runtime.contract import PEER_VANISHED
 
 SIZES = {"prefill": 1, "decode": 2}
 
@@ -173,6 +174,21 @@ def test_failures_back_off_keep_their_cause_and_stop_at_the_cap():
     world.change(name, deadline=world.now)
     world.settle()
     assert (world.record("decode-0").phase, world.record("decode-0").failures) == ("Ready", 0)
+
+
+@pytest.mark.parametrize("peer_ends", [True, False])
+def test_witness_gives_way_to_the_pod_that_knows_the_cause(peer_ends):
+    world = World()
+    decode, ffn = (name for name in world.pods if name.startswith("decode-0"))
+    world.change(ffn, ending=f"Attention rank 0 {PEER_VANISHED}", ended_at=world.now)
+    look_again_at = world.reconcile().look_again_at
+    assert world.record("decode-0").phase == "Unready"
+    if peer_ends:
+        world.change(decode, ending="made no token", ended_at=world.now + 5)
+    else:
+        world.now = look_again_at
+    world.reconcile()
+    assert world.record("decode-0").last_failure.startswith(decode if peer_ends else ffn)
 
 
 def test_long_service_resets_the_back_off():
