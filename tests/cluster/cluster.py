@@ -150,12 +150,16 @@ class Cluster:
     def settle(self, name, seconds=120, *, may_fail=True):
         """Wait until every instance runs the latest spec and serves."""
 
+        def restarts(service):
+            return sum(i["restarts"] for i in service.get("status", {}).get("instances", ()))
+
+        earlier = restarts(self.get("ais", name))
+
         def look():
             service = self.get("ais", name)
             accepted = condition(service, "Accepted")
             assert accepted.get("status") != "False", accepted["message"]
-            failed = [i for i in service.get("status", {}).get("instances", ()) if i["failures"]]
-            assert may_fail or not failed, self.describe(name)
+            assert may_fail or restarts(service) <= earlier, self.describe(name)
             reasons = [condition(service, kind).get("reason") for kind in ("Ready", "Progressing")]
             return (
                 service

@@ -125,6 +125,12 @@ def ffn_limits(spec: Spec) -> tuple[dict[str, int], dict[str, int]]:
     return attention, {flag: peers * -(-limit // shape.tensor) for flag, limit in attention.items()}
 
 
+def needs_synchronous_scheduling(spec: Spec, role: str) -> bool:
+    """Otherwise a pipeline on runner V1 gives wrong tokens after a chunked prompt."""
+    staged = role == "decode" and spec.decode.parallelism.pipeline > 1
+    return staged and spec.model_runner != "V2"
+
+
 def _merged_flags(resolved: Resolved, role: str) -> dict[str, Any]:
     """Flags in which the user's values and ours meet."""
     spec = resolved.spec
@@ -136,6 +142,8 @@ def _merged_flags(resolved: Resolved, role: str) -> dict[str, Any]:
             **(compilation if isinstance(compilation, dict) else {}),
             "cudagraph_mode": "FULL_DECODE_ONLY",
         }
+    if needs_synchronous_scheduling(spec, role) and "--async-scheduling" not in given:
+        flags["--no-async-scheduling"] = True
     if (draft := resolved.draft) and (speculation := engine_args.speculation(given)):
         revision = resolved.draft_commit or draft.revision
         flags |= dict.fromkeys(engine_args.SPECULATION_SHORTHANDS)

@@ -107,6 +107,11 @@ BROKEN = [
     ("expert-count", "decode.parallelism", sizes("data: 16, expert: true"), "Mixtral-8x7B-v0.1"),
     ("uneven-experts", "decode.parallelism", sizes("data: 3, expert: true"), MOE),
     ("pipeline-depth", "decode.parallelism.pipeline", sizes("pipeline: 37")),
+    (
+        "pipeline-scheduling",
+        "decode.args[0]",
+        "decode: {parallelism: {pipeline: 2}, args: [--async-scheduling]}",
+    ),
     ("context-parallel", "decode.parallelism", sizes("tensor: 8, decodeContext: 2")),
     ("context-parallel", "decode.parallelism", sizes("tensor: 2, decodeContext: 4"), LITE),
     ("memory-weights", "decode.parallelism", sizes("tensor: 2"), "Meta-Llama-3.1-70B"),

@@ -17,6 +17,10 @@ BLOCK_SIZE = Rule(
     waivable=True,
 )
 CACHE_TYPE = Rule("kv-cache-type", "An fp8 cache is on A5.", waivable=True)
+PIPELINE_SCHEDULING = Rule(
+    "pipeline-scheduling",
+    "A decode pipeline on model runner V1 has no `--async-scheduling`, which gives wrong tokens.",
+)
 COMPANION = Rule("args-companion", "A flag that needs another has it.", waivable=True)
 
 _DEFAULT_BATCH_TOKENS = 2048
@@ -102,6 +106,14 @@ def check(service: Service) -> Findings:
             if kind == "fp8" and spec.accelerator != "A5":
                 message = f"{spec.accelerator} has no fp8 attention."
                 yield CACHE_TYPE.at(role.field(flag), message, "Remove the setting.")
+        flag = "--async-scheduling"
+        if role.settings.get(flag) and engine.needs_synchronous_scheduling(spec, role.name):
+            message = (
+                f"With {role.layout.pipeline} pipeline stages on model runner V1, "
+                "a prompt longer than one batch gets wrong tokens."
+            )
+            fix = f"Remove {flag}, or set spec.runtime.modelRunner to V2."
+            yield PIPELINE_SCHEDULING.at(role.field(flag), message, fix)
         for flag, needed in _COMPANIONS.items():
             if role.settings.get(flag) and not role.settings.get(needed):
                 yield COMPANION.at(role.field(flag), f"{flag} needs {needed}.", f"Add {needed}.")
