@@ -94,16 +94,18 @@ class Kube:
         timeout: aiohttp.ClientTimeout,
         body: Object | None = None,
         content_type: str = _JSON,
+        accept: str = _JSON,
     ) -> aiohttp.ClientResponse:
-        headers = {"Accept": _JSON, "Content-Type": content_type}
+        headers = {"Accept": accept, "Content-Type": content_type}
         await self._client.update_params_for_auth(headers, [], ["BearerToken"], path, method, None)
         url = f"{self._client.configuration.host}{path}?{urlencode(query)}"
         reply = await self._client.call_api(method, url, headers, body, _request_timeout=timeout)
         response: aiohttp.ClientResponse = reply.response
         if response.status >= 400:
             text = await response.text()
-            is_status = response.content_type == _JSON
-            raise ApiError(response.status, orjson.loads(text)["message"] if is_status else text)
+            # A proxied server's error has no message of the API's form.
+            status = orjson.loads(text) if response.content_type == _JSON else {}
+            raise ApiError(response.status, status.get("message", text))
         return response
 
     async def call(
@@ -118,6 +120,12 @@ class Kube:
         response = await self._open(method, path, query, _CALL_TIMEOUT, body, content_type)
         answer: Object = orjson.loads(await response.read())
         return answer
+
+    async def text(self, path: str, body: Object | None, seconds: float, **query: str) -> str:
+        """A log, or the answer of a server behind the API's proxy. A body is posted."""
+        method, timeout = "GET" if body is None else "POST", aiohttp.ClientTimeout(total=seconds)
+        response = await self._open(method, path, query, timeout, body, accept="*/*")
+        return await response.text(errors="replace")
 
     async def find(self, path: str) -> Object | None:
         try:

@@ -9,29 +9,22 @@ from ascend_operator.plan import ports
 from ascend_operator.qualify.backend import GateError
 from ascend_operator.render import engine_pod
 from ascend_runtime import contract
-from ascend_runtime.kube import Kube, path_of
+from ascend_runtime.kube import ApiError, Kube, path_of
 
-_TIMEOUT = aiohttp.ClientTimeout(total=900)
+_TIMEOUT_SECONDS = 900
 
 
-async def fetch_text(kube: Kube, path: str, body: Object | None = None) -> str:
-    """`Kube.call` is for the API's own answers: quick, JSON, and with errors in its form."""
-    client, method = kube._client, "GET" if body is None else "POST"
-    headers = {"Accept": "*/*", "Content-Type": "application/json"}
+async def fetch_text(kube: Kube, path: str, body: Object | None = None, **query: str) -> str:
     try:
-        await client.update_params_for_auth(headers, [], ["BearerToken"], path, method, None)
-        url = f"{client.configuration.host}{path}"
-        reply = await client.call_api(method, url, headers, body, _request_timeout=_TIMEOUT)
-        text: str = await reply.response.text(errors="replace")
+        return await kube.text(path, body, _TIMEOUT_SECONDS, **query)
+    except ApiError as error:
+        raise GateError(f"{path} answered {error.status}: {str(error)[:400]}") from error
     except (aiohttp.ClientError, TimeoutError) as error:
         raise GateError(f"{path} did not answer: {error!r}") from error
-    if reply.response.status >= 400:
-        raise GateError(f"{path} answered {reply.response.status}: {text[:400]}")
-    return text
 
 
 async def pod_log(kube: Kube, pod_path: str) -> str:
-    return await fetch_text(kube, f"{pod_path}/log?container={engine_pod.CONTAINER}")
+    return await fetch_text(kube, f"{pod_path}/log", container=engine_pod.CONTAINER)
 
 
 class ProxiedService:

@@ -365,6 +365,7 @@ BROKEN = [
         DENSE,
         {"vocabulary": 300000},
     ),
+    ("sampler-support", "runtime.sampler", "accelerator: A5, runtime: {sampler: AscendC}"),
     ("never-run-on-hardware", "runtime.sampler", "runtime: {sampler: AscendC}"),
     ("rollout-stuck", "rollout", "rollout: {maxUnavailable: 0}"),
     ("rollout-gap", "rollout", "prefill: {}, decode: {replicas: 2}"),

@@ -25,7 +25,7 @@ MODEL_RUNNER = Rule(
 )
 SAMPLER = Rule(
     "sampler-support",
-    f"The AscendC sampler is not on 310P, and has a vocabulary of at most {_LARGEST_VOCABULARY:,}.",
+    f"The AscendC sampler is on A2 or A3, with a vocabulary of at most {_LARGEST_VOCABULARY:,}.",
 )
 UNPROVEN = Rule(
     "never-run-on-hardware", "Neither CAMP2P nor the AscendC sampler is chosen.", "warning"
@@ -79,8 +79,9 @@ def check(service: Service) -> Findings:
     unproven = "Its kernels were checked on a CPU model, and have never run on an NPU."
     if own_sampler:
         field, vocabulary = "spec.runtime.sampler", service.shape.vocabulary or 0
-        if spec.accelerator == "310P":
-            yield SAMPLER.at(field, "310P has a worker of its own, without it.", "Use Native.")
+        if spec.accelerator not in ("A2", "A3"):
+            message = f"It is built for A2 and A3, not for {spec.accelerator}."
+            yield SAMPLER.at(field, message, "Use Native.")
         if vocabulary > _LARGEST_VOCABULARY:
             message = (
                 f"It filters up to {_LARGEST_VOCABULARY} tokens, and the model has {vocabulary}."
