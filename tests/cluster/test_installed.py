@@ -15,6 +15,7 @@ import psutil
 import pytest
 
 from tests.cluster.cluster import run, until
+from tests.support.marks import extended
 
 ROOT = Path(__file__).parents[2]
 UV = [sys.executable, "-m", "uv", "--quiet", "--system-certs"]
@@ -132,6 +133,7 @@ def test_demo_once_from_a_git_url(repository, tmp_path):
     assert len(ours) > 10 and still_running(ours) == []
 
 
+@extended
 def test_demo_from_a_wheel_serves_its_printed_lines_until_ctrl_c(from_wheel):
     demo = start_demo(from_wheel, "--port=0")
     try:

@@ -15,6 +15,7 @@ from ascend_sandbox.cluster.layout import Settings
 from ascend_sandbox.supply import software
 from tests.cluster.cluster import Cluster, label, manifest
 from tests.support import models
+from tests.support.marks import extended
 from tests.support.oracle import Oracle
 
 SMALL_STEPS = ["--max-num-batched-tokens=160", "--max-num-seqs=4"]
@@ -114,7 +115,9 @@ def separated(uri, mode, dbo):
     )
 
 
-@pytest.mark.parametrize(("mode", "dbo"), [("D2D", False), ("D2H", True)])
+@pytest.mark.parametrize(
+    ("mode", "dbo"), [pytest.param("D2D", False, marks=extended), ("D2H", True)]
+)
 def test_smollm2_from_the_hub(cluster, oracle, mode, dbo):
     name, folder = f"smol-{mode.lower()}", models.folder() / "smol"
     with serving(cluster, name, separated(f"hf://{models.SMOL}", mode, dbo)) as client:
@@ -163,7 +166,9 @@ def assert_only_inference_reaches_the_engines(client, name):
             urllib.request.urlopen(str(client.base_url).replace("v1/", route))
 
 
-@pytest.mark.parametrize(("mode", "dbo"), [("D2D", True), ("D2H", False)])
+@pytest.mark.parametrize(
+    ("mode", "dbo"), [("D2D", True), pytest.param("D2H", False, marks=extended)]
+)
 def test_deepseek_v2_from_a_claim(cluster, oracle, mode, dbo):
     name = f"deepseek-{mode.lower()}"
     with serving(cluster, name, separated("pvc://models/deepseek-v2", mode, dbo)) as client:
@@ -242,7 +247,7 @@ def test_data_parallel_ranks_on_two_nodes_are_all_used(cluster, oracle):
         )
 
 
-@pytest.mark.parametrize("kind", ["tensor", "pipeline"])
+@pytest.mark.parametrize("kind", [pytest.param("tensor", marks=extended), "pipeline"])
 def test_one_rank_across_two_pods(cluster, oracle, kind):
     decode = {"parallelism": {kind: 2}, "args": SMALL_STEPS}
     with serving(

@@ -10,6 +10,7 @@ import pytest
 from tests.engine.instance import Instance, Layout
 from tests.engine.workloads import Workloads
 from tests.support import models
+from tests.support.marks import extended
 
 MLA, GQA = models.folder() / "deepseek-v2", models.folder() / "qwen3-moe"
 LAYOUTS = {
@@ -144,10 +145,12 @@ class TestMlaOnTensorRanks(EveryLayout):
     work = serve_fixture(MLA, "2A1F-TP2")
 
 
+@extended
 class TestGqaOnTensorRanks(EveryLayout):
     work = serve_fixture(GQA, "2A1F-TP2")
 
 
+@extended
 class TestMlaOnDataRanks(SeveralRanks):
     work = serve_fixture(MLA, "2A1F-DP2")
 
@@ -160,6 +163,7 @@ class TestMlaWithExpertParallelism(SeveralRanks):
     work = serve_fixture(MLA, "2A2F-EP2")
 
 
+@extended
 class TestGqaWithExpertParallelism(SeveralRanks):
     work = serve_fixture(GQA, "2A2F-EP2")
 
