@@ -43,8 +43,8 @@ def listing(repository: str, revision: str) -> Listing:
         commit = (
             huggingface_hub.model_info(repository, revision=revision, timeout=20).sha or revision
         )
-        # Some mirrors give sizes only here.
-        tree = huggingface_hub.list_repo_tree(repository, revision=commit, recursive=True)
+        # Some mirrors give sizes only here, and list a branch but not its commit.
+        tree = huggingface_hub.list_repo_tree(repository, revision=revision, recursive=True)
         sizes = {
             file.path: file.size for file in tree if isinstance(file, huggingface_hub.RepoFile)
         }
