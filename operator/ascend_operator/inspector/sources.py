@@ -99,11 +99,17 @@ def _hugging_face(uri: str, where: location.Location) -> Source:
         info = hub.model_info(
             where.source, revision=where.revision, files_metadata=True, timeout=_SECONDS
         )
+        named = info.siblings or ()
+        sizes = {file.rfilename: file.size for file in named if file.size is not None}
+        if len(sizes) < len(named):
+            # Some mirrors give sizes only here, and list a branch but not its commit.
+            tree = hub.list_repo_tree(where.source, revision=where.revision, recursive=True)
+            sizes = {file.path: file.size for file in tree if isinstance(file, hub.RepoFile)}
     except Exception as failure:
         raise explained(failure) from None
     if not re.fullmatch(r"[0-9a-f]{40}", str(info.sha)):
         raise InspectionError(f"{constants.ENDPOINT} names no commit for {uri}. Check the mirror.")
-    return Source(uri, {f.rfilename: f.size or 0 for f in info.siblings or ()}, read, info.sha)
+    return Source(uri, sizes, read, info.sha)
 
 
 def _model_scope(uri: str, where: location.Location) -> Source:

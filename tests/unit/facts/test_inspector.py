@@ -7,6 +7,7 @@ import subprocess
 import sys
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
 from urllib.parse import parse_qs, urlsplit
 
 import pytest
@@ -37,8 +38,14 @@ class Hub(BaseHTTPRequestHandler):
     """One private repository, org/model, by both hubs' protocols."""
 
     def _content(self, path, query):
+        if "/tree/" in path:
+            tree = [{"type": "file", "path": n, "size": len(FILES[n]), "oid": n} for n in FILES]
+            return json.dumps(tree).encode()
         if path.startswith("/api/models/"):
-            siblings = [{"rfilename": name, "size": len(FILES[name])} for name in FILES]
+            siblings = [
+                {"rfilename": name, **({} if self.server.sparse else {"size": len(FILES[name])})}
+                for name in FILES
+            ]
             return json.dumps({"id": "org/model", "sha": COMMIT, "siblings": siblings}).encode()
         if path.endswith("/repo/files"):
             listed = [{"Path": name, "Size": len(FILES[name])} for name in FILES]
@@ -47,7 +54,7 @@ class Hub(BaseHTTPRequestHandler):
 
     def do_GET(self):
         url, status, content = urlsplit(self.path), 200, b""
-        if "org/model" not in url.path:
+        if "org/model" not in url.path or (self.server.sparse and f"/tree/{COMMIT}" in url.path):
             status = 404
         elif TOKEN not in self.headers.get("Authorization", "") + self.headers.get("Cookie", ""):
             status = 401
@@ -71,7 +78,8 @@ class Hub(BaseHTTPRequestHandler):
 @pytest.fixture
 def hub(monkeypatch, tmp_path):
     with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
-        server.paths = []
+        # A sparse mirror gives sizes only in a branch's tree.
+        server.paths, server.sparse = [], False
         threading.Thread(target=server.serve_forever, args=(0.01,)).start()
         for name in [
             name for name in os.environ if "proxy" in name.lower() or name.startswith("HF_")
@@ -102,17 +110,28 @@ def folder(tmp_path, **changes):
     return str(tmp_path)
 
 
-def test_a_hub_model_is_pinned_and_its_weights_are_not_fetched(hub, tmp_path):
+@pytest.mark.parametrize("sparse", [False, True])
+def test_a_hub_model_is_pinned_and_its_weights_are_not_fetched(hub, tmp_path, sparse):
+    hub.sparse = sparse
     status, message = run(tmp_path, "--model=hf://org/model@v1", "--draft=hf://org/model")
     facts = ModelFacts.model_validate_json(message)
     assert (status, facts.commit, facts.draft_commit) == (0, COMMIT, COMMIT)
     assert facts.weight_bytes == facts.draft.weight_bytes == 5000
+    assert facts.has_weights
     assert len(message) < 4096
     assert "/revision/v1" in hub.paths[0]
     assert {p for p in hub.paths if "resolve" in p} == {
         f"/org/model/resolve/{COMMIT}/{n}" for n in DOCUMENTS
     }
     assert not (tmp_path / "home").exists()
+
+
+def test_the_sandbox_fetches_from_a_sparse_mirror(hub, tmp_path, monkeypatch):
+    hub.sparse = True
+    monkeypatch.setenv("AIS_CACHE_DIR", str(tmp_path))
+    fetch = "from ascend_sandbox.supply import models; print(models.ensure('org/model'))"
+    fetched = Path(subprocess.check_output([sys.executable, "-c", fetch], text=True).strip())
+    assert {file.name: file.read_bytes() for file in fetched.iterdir()} == FILES
 
 
 def test_a_wrong_token_gives_one_line_without_it(hub, tmp_path, monkeypatch):
