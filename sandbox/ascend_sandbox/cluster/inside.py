@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import os
+import resource
 import sys
 import traceback
 from pathlib import Path
@@ -36,6 +37,9 @@ async def _run(files: layout.Layout) -> None:
 def main() -> None:
     logging.basicConfig(level=logging.INFO, format="%(asctime)s %(name)s %(message)s")
     files = layout.Layout(Path(sys.argv[1]))
+    # Each Service's port is a listening socket of this process.
+    _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
     try:
         asyncio.run(_run(files))
     except* SandboxError as errors:

@@ -17,17 +17,25 @@ class Services(asyncio.DatagramProtocol):
     def __init__(self) -> None:
         self._services: dict[tuple[str, str], Object] = {}
         self._slices: dict[str, Object] = {}
-        self._changed = asyncio.Event()
+        self._changed: asyncio.Queue[tuple[str, str]] = asyncio.Queue()
 
     async def start(self, kube: Kube, tasks: asyncio.TaskGroup) -> None:
-        def on_services(services: dict[str, Object]) -> None:
-            self._services = {key_of(service): service for service in services.values()}
-            self._changed.set()
+        def on_service(service: Object, deleted: bool) -> None:
+            self._services[key_of(service)] = service
+            if deleted:
+                del self._services[key_of(service)]
+            self._changed.put_nowait(key_of(service))
+
+        def on_services(services: list[Object]) -> None:
+            for known in list(self._services.values()):
+                on_service(known, True)
+            for service in services:
+                on_service(service, False)
 
         def on_slices(slices: dict[str, Object]) -> None:
             self._slices = slices
 
-        tasks.create_task(kube.follow("/api/v1/services", on_services))
+        tasks.create_task(kube.watch("/api/v1/services", on_services, on_service))
         tasks.create_task(kube.follow("/apis/discovery.k8s.io/v1/endpointslices", on_slices))
         tasks.create_task(self._listen_on_cluster_ips())
         loop = asyncio.get_running_loop()
@@ -55,21 +63,21 @@ class Services(asyncio.DatagramProtocol):
         return await asyncio.open_connection(*random.choice(targets))
 
     async def _listen_on_cluster_ips(self) -> NoReturn:
-        listeners: dict[tuple[Any, ...], asyncio.Server] = {}
+        by_service: dict[tuple[str, str], dict[tuple[str, int, str], asyncio.Server]] = {}
         while True:
-            await self._changed.wait()
-            self._changed.clear()
+            key = await self._changed.get()
+            spec = self._services.get(key, {}).get("spec", {})
+            ports = spec["ports"] if spec.get("clusterIP", "None") != "None" else ()
             wanted = {
-                (service["spec"]["clusterIP"], port["port"], key, port.get("name", ""))
-                for key, service in self._services.items()
-                if service["spec"].get("clusterIP", "None") != "None"
-                for port in service["spec"]["ports"]
+                (spec["clusterIP"], port["port"], port.get("name", ""))
+                for port in ports
                 if port["protocol"] == "TCP"
             }
+            listeners = by_service.setdefault(key, {})
             for gone in listeners.keys() - wanted:
                 listeners.pop(gone).close()
             for new in wanted - listeners.keys():
-                address, port, key, port_name = new
+                address, port, port_name = new
                 handler = relay.relaying_to(functools.partial(self._dial, key, port_name))
                 listeners[new] = await asyncio.start_server(handler, address, port)
 
