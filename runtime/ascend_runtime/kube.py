@@ -7,6 +7,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NoReturn, Self
 from urllib.parse import urlencode
+from urllib.request import getproxies
 
 import aiohttp
 import orjson
@@ -61,6 +62,8 @@ class Kube:
     def __init__(self, configuration: Any, namespace: str) -> None:
         # Watches hold their connections, so a limit would starve ordinary calls.
         configuration.connection_pool_maxsize = 0
+        # Else aiohttp looks for a proxy and a .netrc at every call, each on a thread.
+        configuration.client_session_kwargs = {"trust_env": bool(getproxies())}
         self._client = client.ApiClient(configuration)
         self.namespace = namespace
 

@@ -79,8 +79,9 @@ async def prepare(spec: Object, devices: list[int], folder: Path, around: Surrou
     environment = {
         "HOME": "/root",
         "HOSTNAME": hostname,
-        "KUBERNETES_SERVICE_HOST": layout.API_SERVICE,
-        "KUBERNETES_SERVICE_PORT": "443",
+        # Not the Service's address, whose every byte the sandbox would have to relay.
+        "KUBERNETES_SERVICE_HOST": layout.GATEWAY,
+        "KUBERNETES_SERVICE_PORT": str(layout.API_PORT),
         **image.variables,
         **declared,
     }
