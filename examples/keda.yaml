@@ -1,5 +1,6 @@
 # Scales the roles of a service named "chat" on its routers' metrics. Its manifest must leave
 # out both roles' replicas. Needs KEDA, and the chart's monitoring.podMonitors.
+# The queries sum first: averaging first would count a replaced router beside its successor.
 apiVersion: keda.sh/v1alpha1
 kind: ScaledObject
 metadata:
@@ -17,7 +18,7 @@ spec:
       metadata:
         serverAddress: http://prometheus-operated.monitoring:9090
         # Requests waiting for their first token, for each prefill instance.
-        query: sum(avg_over_time(ais_router_queue_depth{namespace="default", ais_name="chat"}[2m]))
+        query: avg_over_time(sum(ais_router_queue_depth{namespace="default", ais_name="chat"})[2m:15s])
         threshold: "8"
 ---
 apiVersion: keda.sh/v1alpha1
@@ -36,5 +37,5 @@ spec:
       metadata:
         serverAddress: http://prometheus-operated.monitoring:9090
         # Running streams, for each decode instance.
-        query: sum(avg_over_time(ais_router_requests_in_flight{namespace="default", ais_name="chat", role="decode"}[2m]))
+        query: avg_over_time(sum(ais_router_requests_in_flight{namespace="default", ais_name="chat", role="decode"})[2m:15s])
         threshold: "200"

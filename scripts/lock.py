@@ -55,6 +55,7 @@ def main() -> None:
     conda.solve(TOOLS, LOCKS / "tools.conda.jsonl")
     conda.solve(ENGINE, LOCKS / "engine.conda.jsonl")
     conda.solve(BINDING, LOCKS / "binding.conda.jsonl")
+    conda.solve(["prometheus=2.34.0"], ROOT / "tests/support/prometheus.conda.jsonl")
     engine = resolve(
         "requirements/engine.in", "--excludes=requirements/from-conda.txt", *ENGINE_TARGET
     )

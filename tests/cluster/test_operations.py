@@ -1,14 +1,11 @@
 """Changes, repair and scaling on a real API server, with nodes that only admit pods."""
 
 import json
-import re
 import signal
-from pathlib import Path
 
 import pytest
 
 from ascend_runtime import contract
-from ascend_sandbox.sandbox import NAMESPACE, bundled
 from tests.cluster.cluster import condition, label, manifest, uids, until
 
 SERVICE = {
@@ -266,31 +263,3 @@ def test_what_the_cluster_refuses_is_said_and_retried(cluster, reason):
     finally:
         cluster.kubectl(*lift.split())
     cluster.settle("chat")
-
-
-def test_monitoring_reads_only_metrics_that_exist(cluster):
-    from ascend_runtime.afd.metrics import Metrics
-
-    start(cluster, SCALABLE)
-    exported = {
-        name.partition("{")[0]
-        for pod in cluster.operators()
-        for name in cluster.metrics(pod, 8080, NAMESPACE)
-    }
-    exported |= {sample.name for family in Metrics("ffn", 0).collect() for sample in family.samples}
-    documented = Path(bundled("docs/router.md")).read_text()
-    texts = [
-        bundled(name).read_text()
-        for name in (
-            "charts/ascend-operator/files/alerts.yaml",
-            "charts/ascend-operator/files/dashboard.json",
-            "examples/keda.yaml",
-        )
-    ]
-    used = set(re.findall(r"ais_(?:router|operator|service|afd|instance_)\w+", "".join(texts)))
-    assert len(used) > 8
-    assert {
-        name
-        for name in used - exported
-        if name.removesuffix("_bucket").removeprefix("ais_router_") not in documented
-    } == set()

@@ -1,3 +1,5 @@
+# An alert's wait starts again whenever its labels change, so each keeps only those of its
+# service: not the operator pod that reported it, nor a reason that may alternate.
 groups:
   - name: ascend-inference
     rules:
@@ -8,25 +10,33 @@ groups:
         annotations:
           summary: No operator replica is acting, so nothing is repaired or scaled.
       - alert: AscendServiceNotReady
-        expr: ais_service_condition{condition="Ready", reason!~"Suspended|ScaledToZero|Starting|Inspecting"} == 0
+        expr: >-
+          max by (ais_namespace, ais_name)
+          (ais_service_condition{condition="Ready", reason!~"Suspended|ScaledToZero|Starting|Inspecting"}) == 0
         for: 5m
         labels: {severity: critical}
         annotations:
-          summary: "{{ $labels.ais_namespace }}/{{ $labels.ais_name }} serves nothing: {{ $labels.reason }}."
+          summary: >-
+            {{ $labels.ais_namespace }}/{{ $labels.ais_name }} serves nothing:
+            {{ with printf "ais_service_condition{condition='Ready', ais_namespace=%q, ais_name=%q}"
+            $labels.ais_namespace $labels.ais_name | query }}{{ first . | label "reason" }}{{ end }}.
       - alert: AscendServiceEditNotAccepted
-        expr: ais_service_condition{condition="Accepted"} == 0
+        expr: max by (ais_namespace, ais_name) (ais_service_condition{condition="Accepted"}) == 0
         for: 15m
         labels: {severity: warning}
         annotations:
-          summary: "The spec of {{ $labels.ais_namespace }}/{{ $labels.ais_name }} is not in force: {{ $labels.reason }}."
+          summary: >-
+            The spec of {{ $labels.ais_namespace }}/{{ $labels.ais_name }} is not in force:
+            {{ with printf "ais_service_condition{condition='Accepted', ais_namespace=%q, ais_name=%q}"
+            $labels.ais_namespace $labels.ais_name | query }}{{ first . | label "reason" }}{{ end }}.
       - alert: AscendServiceStalled
-        expr: ais_service_condition{condition="Progressing", reason="Stalled"} == 0
+        expr: max by (ais_namespace, ais_name) (ais_service_condition{condition="Progressing", reason="Stalled"}) == 0
         for: 15m
         labels: {severity: warning}
         annotations:
           summary: "An instance of {{ $labels.ais_namespace }}/{{ $labels.ais_name }} cannot become ready."
       - alert: AscendInstanceRestartingOften
-        expr: increase(ais_instance_restarts_total[1h]) > 3
+        expr: increase(max by (ais_namespace, ais_name, ais_instance) (ais_instance_restarts_total)[1h:1m]) > 3
         labels: {severity: warning}
         annotations:
           summary: "{{ $labels.ais_instance }} of {{ $labels.ais_namespace }}/{{ $labels.ais_name }} keeps restarting."

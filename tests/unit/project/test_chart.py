@@ -1,36 +1,12 @@
 """What Helm makes of the chart."""
 
 import json
-import subprocess
 
 import pytest
-import yaml
 
 from ascend_operator.api.site import Site
-from ascend_sandbox.sandbox import bundled
-from tests.support import tools
-
-
-def helm_template(values):
-    command = [
-        tools.folder() / "helm",
-        "template",
-        "x",
-        bundled("charts/ascend-operator"),
-        "-n",
-        "ops",
-        "-f",
-        "-",
-    ]
-    return subprocess.run(
-        command, input=json.dumps(values), capture_output=True, text=True, check=False
-    )
-
-
-def rendered(kind, **values):
-    result = helm_template(values)
-    assert result.returncode == 0, result.stderr
-    return [item for item in yaml.safe_load_all(result.stdout) if item and item["kind"] == kind]
+from ascend_sandbox.sandbox import NAMESPACE
+from tests.support.chart import helm_template, rendered
 
 
 def site(**values):
@@ -57,7 +33,7 @@ def test_listed_namespaces_need_no_cluster_role():
     assert {role["metadata"]["namespace"] for role in rendered("Role", **values)} == {
         "a",
         "b",
-        "ops",
+        NAMESPACE,
     }
 
 
