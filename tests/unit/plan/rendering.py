@@ -5,8 +5,8 @@ from ascend_operator.render import objects, revision
 from tests.unit.plan.services import SITE
 
 
-def everything(parsed_spec, name="test"):
-    built = revision.build(name, parsed_spec, SITE, None)
+def everything(parsed_spec, name="test", site=SITE):
+    built = revision.build(name, parsed_spec, site, None)
     return objects.everything(objects.Owner(name, "default"), built, meaning.controls(parsed_spec))
 
 
