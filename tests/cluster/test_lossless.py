@@ -12,7 +12,6 @@ from ascend_sandbox.cluster.layout import Settings
 from ascend_sandbox.supply import software
 from tests.cluster.cluster import Cluster, label, manifest, uids, until
 from tests.support import models
-from tests.support.marks import extended
 from tests.support.oracle import Oracle
 
 KEY = "key-for-the-router"
@@ -155,9 +154,7 @@ def test_eviction_of_an_ffn_pod_with_the_operator_down(service):
     ("role", "process", "number", "failed_streams", "cause"),
     [
         ("prefill", "EngineCore", signal.SIGKILL, 0, "prefill rank 0 exited"),
-        pytest.param(
-            "decode", "EngineCore", signal.SIGKILL, 1, "decode rank 0 exited", marks=extended
-        ),
+        ("decode", "EngineCore", signal.SIGKILL, 1, "decode rank 0 exited"),
         ("ffn", "afd.ffn", signal.SIGKILL, 1, "ffn rank 0 was killed by SIGKILL"),
         (
             "decode",
