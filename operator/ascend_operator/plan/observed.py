@@ -34,6 +34,8 @@ class Pod(NamedTuple):
     ended_at: float = 0
     # The termination message, whole.
     message: str = ""
+    # When a scheduler gave it its node.
+    placed_at: float = 0
 
 
 class Fault(NamedTuple):
@@ -110,6 +112,7 @@ def pod(raw: Object) -> Pod:
         ending=ending,
         ended_at=_seconds(ended[0].get("finishedAt")) if ended else 0,
         message=ended[0].get("message", "") if ended else "",
+        placed_at=0 if unschedulable else _seconds(scheduled.get("lastTransitionTime")),
     )
 
 

@@ -57,6 +57,12 @@ def _fail(record: Instance, cause: str, around: Circumstances) -> Instance:
     return _restart(record, cause, around.now, failures=failures, delay_seconds=delay)
 
 
+def _placement_deadline(record: Instance, pods: list[Pod], around: Circumstances) -> float | None:
+    """From the first pod placed: pods are bound one by one, however long they have waited."""
+    placed = [max(record.since, pod.placed_at) for pod in pods if pod.node]
+    return min(placed) + around.repair.placement_seconds if placed else None
+
+
 def _give_way(record: Instance, blocker: str, around: Circumstances) -> Instance:
     """Rivals that let go together must not return together."""
     spread = int(names.digest([around.service, record.name, record.epoch]), 16)
@@ -126,12 +132,8 @@ def _running(
 
     message = blocker or next((f"{pod.name}: {pod.trouble}" for pod in pods if pod.trouble), None)
     stuck = blocker or any(pod.unschedulable for pod in pods)
-    if (
-        stuck
-        and message
-        and any(pod.node for pod in pods)
-        and waited >= around.repair.placement_seconds
-    ):
+    deadline = _placement_deadline(record, pods, around)
+    if stuck and message and deadline is not None and now >= deadline:
         return _give_way(record, message, around)
     seen = {"complete": len(pods) == size, "message": message}
     unchanged = (record.complete, record.message) == tuple(seen.values())
@@ -157,9 +159,9 @@ def next_look(record: Instance, pods: list[Pod], around: Circumstances) -> float
         return max((p.deadline + _OVERDUE_SECONDS for p in pods if p.deadline), default=None)
     if record.phase != "Failed" and (witness := next(filter(_is_witness, pods), None)):
         return witness.ended_at + _WITNESS_SECONDS
-    wait = {
-        "Waiting": record.delay_seconds,
-        "Unready": around.repair.unready_seconds,
-        "Starting": around.repair.placement_seconds if record.message else None,
-    }.get(record.phase)
+    if record.phase == "Starting":
+        return _placement_deadline(record, pods, around) if record.message else None
+    wait = {"Waiting": record.delay_seconds, "Unready": around.repair.unready_seconds}.get(
+        record.phase
+    )
     return None if wait is None else record.since + wait

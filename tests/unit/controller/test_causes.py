@@ -118,3 +118,10 @@ def test_capacity(requests, cause):
     spec = {"nodeSelector": {"chip": "a2"}, "containers": [{"resources": {"requests": requests}}]}
     found = capacity.why_no_node_fits(spec, nodes)
     assert cause in found if cause else found is None
+
+
+@pytest.mark.parametrize(("scheduled", "placed_at"), [("True", 60), ("False", 0)])
+def test_a_pod_is_placed_when_it_was_scheduled(scheduled, placed_at):
+    since = {"lastTransitionTime": "1970-01-01T00:01:00Z"}
+    found = pod(conditions=[{"type": "PodScheduled", "status": scheduled, **since}])
+    assert found.placed_at == placed_at

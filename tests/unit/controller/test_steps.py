@@ -244,3 +244,23 @@ def test_ratio_bounds(asked, fixed, expected):
     assert (
         tuple(scaling.wanted(controls, dict(zip(SIZES, asked, strict=True))).values()) == expected
     )
+
+
+@pytest.mark.parametrize("second_is_placed", [True, False])
+def test_placement_is_timed_from_the_first_pod_placed(second_is_placed):
+    world = World(decode=0, repair=Repair(placement_seconds=60))
+    world.replicas["decode"] = 1
+    world.reconcile()
+    first, second = (name for name in world.pods if name.startswith("decode"))
+    for name in (first, second):
+        world.change(name, node="", unschedulable=True, trouble="Unschedulable: no devices")
+    world.settle(600)
+    placed = {"node": "node", "unschedulable": False, "trouble": None, "placed_at": world.now}
+    world.change(first, **placed)
+    assert world.reconcile().look_again_at == world.now + 60
+    world.settle(59)
+    assert world.record("decode-0").phase == "Starting"
+    if second_is_placed:
+        world.change(second, **placed)
+    world.tick()
+    assert world.record("decode-0").phase == ("Ready" if second_is_placed else "Restarting")
