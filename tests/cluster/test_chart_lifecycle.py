@@ -1,8 +1,11 @@
 """Upgrading, confining and removing the operator, and its Lease."""
 
 import json
+import os
+from pathlib import Path
 
 import pytest
+import yaml
 
 from ascend_sandbox.cluster.layout import Settings
 from ascend_sandbox.sandbox import NAMESPACE, RELEASE
@@ -39,6 +42,9 @@ POD_GROUPS = {
         ],
     },
 }
+# No package registry has the published CRD, so it is used only where its file is named.
+if published := os.environ.get("AIS_VOLCANO_CRD"):
+    POD_GROUPS = yaml.safe_load(Path(published).read_text())
 
 
 @pytest.fixture(scope="module")
