@@ -71,6 +71,15 @@ class _Engine:
     def __init__(self, arguments):
         self.llm = AsyncLLM.from_engine_args(AsyncEngineArgs(**arguments))
         self.data_parallel = arguments.get("data_parallel_size", 1) > 1
+        self._submitted, submit = 0, self.llm.add_request
+
+        async def counted(*args, **options):
+            try:
+                return await submit(*args, **options)
+            finally:
+                self._submitted += 1
+
+        self.llm.add_request = counted
 
     async def rpc(self, method, *args):
         return await self.llm.collective_rpc(method, args=args)
@@ -80,7 +89,7 @@ class _Engine:
 
     async def generate(self, requests):
         results = [Result() for _ in requests]
-        tasks = []
+        tasks, self._submitted = [], 0
         for after in sorted({request.after for request in requests}):
             while sum(len(r.tokens) for r in results) < after and not all(t.done() for t in tasks):
                 await asyncio.sleep(0.005)
@@ -91,7 +100,9 @@ class _Engine:
                 await self.llm.pause_generation(mode="keep", clear_cache=False)
             tasks += [asyncio.create_task(self._one(*pair)) for pair in arriving]
             if len(arriving) > 1:
-                await asyncio.sleep(0.05)
+                # The engine takes its messages in order, so it has them all when it resumes.
+                while self._submitted < len(tasks):
+                    await asyncio.sleep(0.005)
                 await self.llm.resume_generation()
         await asyncio.gather(*tasks)
         return results
