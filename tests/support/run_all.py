@@ -1,5 +1,6 @@
 """`make test`: every suite, two at a time, since most spend much of their time waiting."""
 
+import itertools
 import os
 import subprocess
 import sys
@@ -23,13 +24,14 @@ SHARING = [
     "tests/cluster/test_operations.py",
 ]
 LONGEST_FIRST = ["tests/cluster/test_lossless.py", "tests/cluster/test_serving.py"]
+# These need no engine, so they run while it is installed.
+DURING_SET_UP = ["tests/cluster/test_faults.py", "tests/cluster/test_chart_lifecycle.py"]
 GIB_PER_SUITE = 9
 
 
 def suites():
-    others = sorted(
-        {str(path) for path in Path("tests/cluster").glob("test_*.py")} - {*SHARING, *LONGEST_FIRST}
-    )
+    named = {*SHARING, *LONGEST_FIRST, *DURING_SET_UP}
+    others = sorted({str(path) for path in Path("tests/cluster").glob("test_*.py")} - named)
     return [
         [*ON_EMULATOR, "tests/engine"],
         *([*PYTEST, path] for path in LONGEST_FIRST),
@@ -78,15 +80,21 @@ def run(command):
     return Counter(passed=max(0, tests - failed - skipped), failed=failed, skipped=skipped)
 
 
-def main():
-    tools.folder()
+def set_up():
     kernels.ensure(print)
     models.folder()
+
+
+def main():
+    tools.folder()
     at_once = max(
         1, min(len(os.sched_getaffinity(0)), int(memory.available_gib() // GIB_PER_SUITE))
     )
     with ThreadPoolExecutor(at_once) as pool:
-        total = sum(pool.map(run, suites()), Counter())
+        installing = pool.submit(set_up)
+        early = pool.map(run, [[*PYTEST, path] for path in DURING_SET_UP])
+        installing.result()
+        total = sum(itertools.chain(early, pool.map(run, suites())), Counter())
     print(f"{total['passed']} passed, {total['failed']} failed, {total['skipped']} skipped")
     return 1 if total["failed"] else 0
 
