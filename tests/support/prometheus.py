@@ -2,16 +2,15 @@
 
 import json
 import urllib.parse
-import urllib.request
 from pathlib import Path
 
 import yaml
 
+from ascend_runtime.launch.health import fetch
 from ascend_sandbox.sandbox import bundled
 from ascend_sandbox.supply import cache, conda
 
 LOCK = Path(__file__).with_name("prometheus.conda.jsonl")
-_direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
 
 def program():
@@ -34,15 +33,14 @@ class Prometheus:
 
     def is_ready(self):
         try:
-            _direct.open(f"{self._url}/-/ready", timeout=30).close()
+            fetch(f"{self._url}/-/ready", timeout=30)
         except OSError:
             return False
         return True
 
     def get(self, route, **parameters):
         url = f"{self._url}/api/v1/{route}?{urllib.parse.urlencode(parameters)}"
-        with _direct.open(url, timeout=30) as reply:
-            return json.load(reply)["data"]
+        return json.loads(fetch(url, timeout=30))["data"]
 
     def values(self, query):
         return [float(found["value"][1]) for found in self.get("query", query=query)["result"]]
