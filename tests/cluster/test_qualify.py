@@ -66,8 +66,9 @@ def test_a_stock_image_serves(cluster):
     (pod,) = cluster.role("stock", "decode")
     assert "Preflight passed" in cluster.kubectl("logs", pod["metadata"]["name"], "-c", "engine")
     (launcher, *_) = cluster.processes("/opt/ais-launcher", pod)
-    assert not os.path.exists(f"/proc/{launcher.pid}/root/opt/ascend-inference/ascend_runtime")
-    assert os.path.exists(f"/proc/{launcher.pid}/root/opt/ais-launcher/ascend_runtime")
+    in_container = f"/proc/{launcher.pid}/root"
+    assert not os.path.exists(f"{in_container}/opt/ascend-inference/ascend_runtime")
+    assert os.path.exists(f"{in_container}/opt/ais-launcher/ascend_runtime")
     cluster.delete("stock")
 
 

@@ -16,6 +16,8 @@ from ascend_sandbox.supply import cache, driver, images
 
 TERMINATION_FILE = "termination-log"
 NOTICES_FILE = "notices"
+# Paths within a container.
+_HOME = "/root"
 _DRIVER = "/opt/emulated-npu/driver"
 _NOTICES = "/opt/emulated-npu/notices"
 
@@ -48,7 +50,7 @@ def _system_files(around: Surroundings, hostname: str, uid: int, gid: int) -> di
         "/etc/hosts": f"127.0.0.1 localhost\n{around.host.address} {hostname}\n",
         "/etc/resolv.conf": resolver if cluster_names else "",
         "/etc/nsswitch.conf": "passwd: files\ngroup: files\nhosts: files dns\n",
-        "/etc/passwd": f"{'user' if uid else 'root'}:x:{uid}:{gid}::/root:/bin/sh\n",
+        "/etc/passwd": f"{'user' if uid else 'root'}:x:{uid}:{gid}::{_HOME}:/bin/sh\n",
     }
 
 
@@ -77,7 +79,7 @@ async def prepare(spec: Object, devices: list[int], folder: Path, around: Surrou
 
     declared = await around.references.variables(spec)
     environment = {
-        "HOME": "/root",
+        "HOME": _HOME,
         "HOSTNAME": hostname,
         # Not the Service's address, whose every byte the sandbox would have to relay.
         "KUBERNETES_SERVICE_HOST": layout.GATEWAY,
@@ -112,7 +114,7 @@ async def prepare(spec: Object, devices: list[int], folder: Path, around: Surrou
         environment["LD_LIBRARY_PATH"] = ":".join(filter(None, libraries))
         # Finding what a model class supports costs each engine a second import of vLLM.
         (model_classes := cache.root() / "vllm" / "modelinfos").mkdir(parents=True, exist_ok=True)
-        mounts.append((str(model_classes), "/root/.cache/vllm/modelinfos", False))
+        mounts.append((str(model_classes), f"{_HOME}/.cache/vllm/modelinfos", False))
     environment["PYTHONPATH"] = ":".join(filter(None, search_path))
 
     return Launch(
