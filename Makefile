@@ -2,8 +2,9 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 CHART := charts/ascend-operator
+DIST ?= dist
 
-.PHONY: demo test check lint lint-engine test-unit test-engine test-cluster generate lock bench
+.PHONY: demo test check lint lint-engine test-unit test-engine test-cluster generate lock bench dist
 
 demo: $(INSTALLED)
 	@$(BIN)/aisctl demo $(ARGS)
@@ -45,6 +46,11 @@ generate: $(INSTALLED)
 lock: $(INSTALLED)
 	$(BIN)/python scripts/lock.py
 
+# The wheel and the chart of this version, in dist/.
+dist: $(INSTALLED)
+	$(BIN)/python -m hatchling build --target wheel --directory $(DIST)
+	"$$($(BIN)/python -m tests.support.tools)/helm" package $(CHART) --destination $(DIST)
+
 bench: $(INSTALLED)
 	$(BIN)/python -m tests.support.models
 	$(BIN)/aisctl sandbox run -- python -m benchmarks.dbo
@@ -56,7 +62,7 @@ bench: $(INSTALLED)
 	$(BIN)/python -m benchmarks.router
 	$(BIN)/python -m benchmarks.router_long_prompts
 
-$(INSTALLED): pyproject.toml requirements/dev.txt
+$(INSTALLED): pyproject.toml requirements/dev.txt runtime/ascend_runtime/pins.py
 	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("Python 3.11 or later is needed. Name one with: make PYTHON=python3.12")'
 	@echo "Installing the locked dependencies into .venv"
 	@$(PYTHON) -m venv .venv

@@ -11,11 +11,11 @@ SOC_a3 ?= ascend910_9391
 SOC_a5 ?= ascend950dt_9582
 SOC_310p ?= ascend310p1
 
-VERSION := $(shell sed -n 's/^version = "\(.*\)"/\1/p' pyproject.toml)
+VERSION := $(shell sed -n 's/^VERSION: .*"\(.*\)"/\1/p' runtime/ascend_runtime/pins.py)
 ENGINE_RELEASE := $(shell sed -n 's/^VLLM_ASCEND: .*"\(.*\)"/\1/p' runtime/ascend_runtime/pins.py)
 PREFIX = $(if $(REGISTRY),$(REGISTRY:/=)/)
 # Huawei's registry, SWR, takes neither attestations nor OCI media types.
-BUILD = $(DOCKER) buildx build --provenance=false --sbom=false \
+BUILD = bash images/push-once.sh $(DOCKER) --provenance=false --sbom=false \
 	--output=type=image,push=true,oci-mediatypes=false \
 	$(if $(PIP_INDEX),--build-arg=PIP_INDEX_URL=$(PIP_INDEX))
 UNKNOWN_CHIPS = $(filter-out a2 a3 a5 310p,$(CHIPS))

@@ -692,7 +692,8 @@ spec:
                     pattern: ^[0-9]{1,4}\.[0-9]{1,4}\.[0-9]{1,4}(?:rc[0-9]+)?(?:\.post[0-9]+)?$
                     type: string
                     description: 'The vllm-ascend release in the image, such as 0.35.0rc1. Rules and flags
-                      follow it. Default: the one in the image''s tag, or else the project''s pin, with
+                      follow it. Without an image, it chooses that release''s. Default: the one in the
+                      image''s tag, or else the project''s pin when the image is first accepted, with
                       a warning.'
                   modelRunner:
                     enum:

@@ -1,6 +1,7 @@
-"""Writes the files that derive from the API types and the rules: `make generate`."""
+"""Writes the files that derive from the API types, the rules and the version: `make generate`."""
 
 import json
+import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -12,6 +13,7 @@ from ascend_operator.api import crds
 from ascend_operator.api.base import DNS_LABEL, Object
 from ascend_operator.api.site import Pool
 from ascend_operator.api.spec import Spec
+from ascend_runtime import pins
 
 ROOT = Path(__file__).parent.parent
 CHART = "charts/ascend-operator"
@@ -117,12 +119,22 @@ def _field_reference() -> str:
     return "\n".join(lines) + "\n"
 
 
+def _versioned(name: str, before: str) -> str:
+    """A hand-written file, with the project's version after each match of `before`."""
+    return re.sub(rf"({before})\d+\.\d+\.\d+", rf"\g<1>{pins.VERSION}", (ROOT / name).read_text())
+
+
 def files() -> dict[str, str]:
     found = {
         f"{CHART}/values.schema.json": json.dumps(_values_schema(), indent=2) + "\n",
         "docs/fields.md": _field_reference(),
         "docs/rules.md": catalogue.markdown(),
     }
+    for name, before in (
+        (f"{CHART}/Chart.yaml", r"\nversion: |\nappVersion: "),
+        (f"{CHART}/values.yaml", "ascend-operator:|ascend-runtime:"),
+    ):
+        found[name] = _versioned(name, before)
     for definition in crds.definitions():
         # Through JSON, so that YAML writes no aliases.
         body = yaml.safe_dump(json.loads(json.dumps(definition)), sort_keys=False, width=100)

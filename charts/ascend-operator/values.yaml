@@ -4,13 +4,13 @@ imageRegistry: ""
 imagePullSecrets: []
 
 # Runs the operator, the routers and the model inspection.
-operatorImage: ascend-operator:0.1.0
+operatorImage: ascend-operator:0.2.0
 # The default engine images. A service keeps the one that it was accepted with.
 runtimeImages:
-  A2: ascend-runtime:0.1.0-a2
-  A3: ascend-runtime:0.1.0-a3
-  A5: ascend-runtime:0.1.0-a5
-  310P: ascend-runtime:0.1.0-310p
+  A2: ascend-runtime:0.2.0-a2
+  A3: ascend-runtime:0.2.0-a3
+  A5: ascend-runtime:0.2.0-a5
+  310P: ascend-runtime:0.2.0-310p
 
 # Who places engine pods: default or volcano. MindCluster's default install needs volcano, since
 # its device plugin (-volcanoType=true) gives part of a node only to pods that Volcano placed.

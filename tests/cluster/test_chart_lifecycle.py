@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 import yaml
 
+from ascend_runtime import pins
 from ascend_sandbox.cluster.layout import Settings
 from ascend_sandbox.sandbox import NAMESPACE, RELEASE
 from tests.cluster.cluster import Cluster, label, manifest, uids, until
@@ -137,7 +138,9 @@ def test_upgrade_with_new_images_pools_and_scope_restarts_nothing(cluster):
     cluster.settle("chat")
     after = cluster.pods("chat")
     assert uids(before) < uids(after)
-    assert {pod["spec"]["containers"][0]["image"] for pod in after} == {"ascend-runtime:0.1.0-a2"}
+    assert {pod["spec"]["containers"][0]["image"] for pod in after} == {
+        f"ascend-runtime:{pins.VERSION}-a2"
+    }
     assert cluster.get("secret", f"{RELEASE}-webhook", "-n", NAMESPACE)["data"] == secret["data"]
     account = f"--as=system:serviceaccount:{NAMESPACE}:{RELEASE}"
     assert (

@@ -15,7 +15,7 @@ from functools import partial
 
 import pytest
 
-from ascend_runtime import contract
+from ascend_runtime import contract, pins
 from ascend_runtime.kube import is_ready
 from ascend_sandbox.cluster.layout import Settings
 from ascend_sandbox.cluster.node.agent import POWER_ANNOTATION
@@ -37,7 +37,7 @@ SERVICE = {
     "timeouts": {"drainSeconds": 0},
 }
 SURGE = {"first": 0, "second": 1}
-GOOD_IMAGE, BAD_IMAGE = "ascend-runtime:0.1.0-a3", "no-such-image:1"
+GOOD_IMAGE, BAD_IMAGE = f"ascend-runtime:{pins.VERSION}-a3", "no-such-image:1"
 
 
 class Audit:

@@ -3,6 +3,7 @@
 import json
 import re
 
+from ascend_runtime import pins
 from ascend_sandbox.sandbox import NAMESPACE
 from tests.cluster.cluster import until
 from tests.support import prometheus
@@ -72,7 +73,7 @@ def start_prometheus(cluster):
     container = {
         "name": "prometheus",
         # Any image will do, as the program needs no library.
-        "image": "ascend-operator:0.1.0",
+        "image": f"ascend-operator:{pins.VERSION}",
         "command": ["/program/prometheus", "--config.file=/config/config.json"],
         "workingDir": "/data",
         "volumeMounts": [{"name": name, "mountPath": f"/{name}"} for name in volumes],

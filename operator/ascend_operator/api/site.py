@@ -6,9 +6,10 @@ from pydantic import Field
 
 from ascend_operator.api.base import Model, Object
 from ascend_operator.api.spec import Accelerator, ModelCache
+from ascend_runtime import pins
 
 _RUNTIME_IMAGES: dict[Accelerator, str] = {
-    chip: f"ascend-runtime:0.1.0-{chip.lower()}" for chip in get_args(Accelerator)
+    chip: f"ascend-runtime:{pins.VERSION}-{chip.lower()}" for chip in get_args(Accelerator)
 }
 
 Scheduler = Literal["default", "volcano"]
@@ -75,7 +76,7 @@ class CaBundle(Model):
 class Site(Model):
     """The Helm values that decide how services are validated and rendered."""
 
-    operator_image: str = "ascend-operator:0.1.0"
+    operator_image: str = f"ascend-operator:{pins.VERSION}"
     runtime_images: dict[Accelerator, str] = Field(default_factory=_RUNTIME_IMAGES.copy)
     image_pull_secrets: list[str] = Field(default_factory=list)
     hugging_face_endpoint: str | None = None

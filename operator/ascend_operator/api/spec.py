@@ -226,7 +226,8 @@ class Runtime(Model):
     """The engine image. Default: the chart's for this accelerator, when the model is accepted."""
     release: Annotated[str, Field(pattern=f"^{RELEASE_PATTERN}$", max_length=32)] | None = None
     """The vllm-ascend release in the image, such as 0.35.0rc1. Rules and flags follow it.
-    Default: the one in the image's tag, or else the project's pin, with a warning."""
+    Without an image, it chooses that release's. Default: the one in the image's tag, or else the
+    project's pin when the image is first accepted, with a warning."""
     model_runner: Literal["V1", "V2"] | None = None
     """Default: V2 on every role with an ffn or the AscendC sampler, else vllm-ascend's own."""
     sampler: Literal["Native", "AscendC"] = "Native"

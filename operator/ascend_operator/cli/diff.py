@@ -13,7 +13,6 @@ from ascend_operator.cli import editing, manifests
 from ascend_operator.cli.errors import CommandError
 from ascend_operator.lifecycle import scaling
 from ascend_operator.plan import identity
-from ascend_operator.plan.identity import Identity
 from ascend_operator.render.revision import Revision
 from ascend_runtime.kube import ApiError, Kube, path_of
 
@@ -33,7 +32,7 @@ def _gap_warning(roles: list[str]) -> str:
 def changes(name: str, spec: Spec, status: Status, revision: Revision) -> Iterator[str]:
     """Say, part by part, what going from the revision in force to this spec does."""
     running = revision.identity()
-    asked = Identity.of(name, spec, running.profile, running.default_image)
+    asked = running.edited(name, spec)
     replicas, alone = scaling.pinned(identity.controls(spec)), []
     for role in running.roles | asked.roles:
         count = sum(record.role == role for record in status.instances)

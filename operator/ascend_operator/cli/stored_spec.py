@@ -94,7 +94,7 @@ def of(service: str, revision: Revision, live: Object) -> Object:
     stored = revision.identity()
     spec = _hashed_fields(service, stored, live)
     parsed = edits.parsed(spec)
-    again = parsed and Identity.of(service, parsed, stored.profile, stored.default_image)
+    again = parsed and stored.edited(service, parsed)
     if not again or (again.roles, again.router) != (stored.roles, stored.router):
         raise CommandError(
             f"This aisctl cannot write the spec of revision {revision.name}. "

@@ -10,7 +10,6 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Final
 
-from ascend_operator.api.spec import RELEASE_PATTERN
 from ascend_operator.engines.releases import BEHAVIOURS, SYNONYMS, Behaviour
 from ascend_runtime import pins
 
@@ -146,22 +145,3 @@ def nearest(release: str) -> EngineProfile:
 def releases_with(setting: str) -> list[str]:
     """The releases that read a setting, written as `EngineProfile.has` takes it."""
     return [release for release in RELEASES if named(release).has(setting)]
-
-
-def _repository_and_tag(image: str) -> tuple[str, str]:
-    repository, _, tag = image.partition("@")[0].rpartition("/")[2].partition(":")
-    return repository, tag
-
-
-def is_our_image(image: str) -> bool:
-    """Whether this is the project's runtime image, which holds the pin and our plugin."""
-    return _repository_and_tag(image)[0] == "ascend-runtime"
-
-
-def release_of(image: str) -> str | None:
-    """The release that an image's name gives. Another repository's tags count its own versions."""
-    if is_our_image(image):
-        return pins.VLLM_ASCEND
-    repository, tag = _repository_and_tag(image)
-    found = re.match(f"v?({RELEASE_PATTERN})", tag.lower())
-    return found[1] if found and "vllm-ascend" in repository else None

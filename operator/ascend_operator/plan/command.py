@@ -195,7 +195,7 @@ def variables(service: ResolvedService, member: Member) -> dict[str, str]:
         contract.CONTRACT: contract.VERSION,
         contract.ROLE: member.role,
         contract.ACCELERATOR: spec.accelerator,
-        contract.RELEASE: service.release or service.profile.release,
+        contract.RELEASE: service.release,
         contract.PROCESSES: len(member.ranks),
         contract.FIRST_RANK: member.ranks.start,
         contract.HTTP_PORT: own.http,

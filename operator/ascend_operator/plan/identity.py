@@ -10,11 +10,11 @@ from typing import Any, Final, Self
 from ascend_operator.api.base import Model, Object
 from ascend_operator.api.spec import KvTransfer, Spec
 from ascend_operator.api.status import Controls
-from ascend_operator.engines import args
-from ascend_operator.engines.profile import KV_FLAGS, EngineProfile, release_of
+from ascend_operator.engines import args, images
+from ascend_operator.engines.images import Image
+from ascend_operator.engines.profile import KV_FLAGS, EngineProfile
 from ascend_operator.facts import location
 from ascend_operator.plan import layout, names
-from ascend_runtime import pins
 
 # These change no pod, and take effect in place. Every other field is hashed.
 CONTROL_FIELDS: Final = (
@@ -86,12 +86,13 @@ def _model(service: str, spec: Spec) -> Object:
     return found
 
 
-def _runtime(spec: Spec, default_image: str) -> Object:
-    found = _non_default(spec.runtime) | {"modelRunner": spec.model_runner}
-    # Writing down the release that was assumed anyway must not restart a service.
-    assumed = release_of(spec.runtime.image or default_image) or pins.VLLM_ASCEND
-    if spec.runtime.release == assumed:
-        del found["release"]
+def _runtime(spec: Spec, default_image: Image, image: Image) -> Object:
+    found = _non_default(spec.runtime, "release") | {"modelRunner": spec.model_runner}
+    # The release is left out where it goes without saying, so writing it down restarts nothing.
+    named = spec.runtime.image
+    implied = Image.named(named, images.FIRST_RELEASE) if named else default_image
+    if image.release != implied.release:
+        found["release"] = image.release
     return found
 
 
@@ -113,18 +114,22 @@ class Identity:
 
     # The profile that read the flags. Only identities under one profile can be compared.
     profile: EngineProfile
-    default_image: str
+    # What the service runs if its spec names no image and no release, and what it does run.
+    default_image: Image
+    image: Image
     # For one prefill and one decode instance.
     roles: dict[str, Object]
     router: Object
 
     @classmethod
-    def of(cls, service: str, spec: Spec, profile: EngineProfile, default_image: str) -> Self:
+    def of(
+        cls, service: str, spec: Spec, profile: EngineProfile, default_image: Image, image: Image
+    ) -> Self:
         shared = {
             "accelerator": spec.accelerator,
             "pool": spec.pool or spec.accelerator.lower(),
             "model": _model(service, spec),
-            "runtime": _runtime(spec, default_image),
+            "runtime": _runtime(spec, default_image, image),
             "timeouts": _non_default(spec.timeouts),
             "topologyKey": spec.topology_key,
             "kvTransfer": _kv_transfer(spec),
@@ -142,7 +147,7 @@ class Identity:
             "router": _non_default(spec.router, "replicas"),
             "timeouts": {"drainSeconds": spec.timeouts.drain_seconds},
         }
-        return cls(profile, default_image, roles, router)
+        return cls(profile, default_image, image, roles, router)
 
     def has_model_of(self, spec: Spec) -> bool:
         """Whether the model's facts and the default image hold for `spec` too."""
@@ -150,11 +155,25 @@ class Identity:
         own = {key: decode["model"][key] for key in ("uri", "draftUri")}
         return model_files(spec) == {"accelerator": decode["accelerator"], **own}
 
-    def has_engine_of(self, spec: Spec) -> bool:
-        """Whether `spec` runs the same image, so that this profile goes on reading its flags."""
-        own, other = self.roles["decode"]["runtime"], _runtime(spec, self.default_image)
-        same = all(own.get(key) == other.get(key) for key in ("image", "release"))
-        return same and self.has_model_of(spec)
+    def kept_image(self, spec: Spec) -> Image | None:
+        """The image that runs, with its release, unless `spec` moves the service from it."""
+        named = self.roles["decode"]["runtime"].get("image")
+        if named or spec.runtime.image:
+            return self.image if named == spec.runtime.image else None
+        is_kept = self.has_model_of(spec) and spec.runtime.release == self.image.release
+        return self.image if is_kept else None
+
+    def edited(self, service: str, spec: Spec) -> Self:
+        """The identity of an edit, for comparing with this one where the site is not known."""
+        default = self.default_image
+        image = images.choose(
+            spec.runtime,
+            spec.accelerator,
+            default=default,
+            chart_image=default.reference,
+            kept=self.kept_image(spec),
+        )
+        return self.of(service, spec, self.profile, default, image)
 
     @property
     def kv_layout(self) -> list[Any] | None:

@@ -11,13 +11,13 @@ from typing import Any, Self
 from ascend_operator.api.base import Object
 from ascend_operator.api.site import Site
 from ascend_operator.api.spec import Engine, ModelCache, Parallelism, Spec
-from ascend_operator.engines import args, connectors, values
-from ascend_operator.engines.profile import SHARED_WITH_FFN, EngineProfile, nearest, release_of
+from ascend_operator.engines import args, connectors, images, values
+from ascend_operator.engines.images import Image
+from ascend_operator.engines.profile import SHARED_WITH_FFN, EngineProfile, nearest
 from ascend_operator.facts import model_config
 from ascend_operator.facts.model import ModelFacts, Shape
 from ascend_operator.facts.pools import NodePool, pool_of
 from ascend_operator.plan.identity import Identity
-from ascend_runtime import pins
 
 
 @dataclass(frozen=True)
@@ -121,10 +121,9 @@ class ResolvedService:
     site: Site
     # The accelerator's default pool stands in for one that the site lacks, which a rule refuses.
     pool: NodePool
-    # Empty if the site has none for this accelerator.
-    default_image: str
-    # None if neither runtime.release nor the image's tag says.
-    release: str | None
+    # Its reference is empty if the site has none for this accelerator.
+    default_image: Image
+    engine_image: Image
     profile: EngineProfile
     # None until the model has been inspected.
     facts: ModelFacts | None
@@ -143,27 +142,33 @@ class ResolvedService:
     ) -> Self:
         pool = pool_of(spec, site) or pool_of(spec.model_copy(update={"pool": None}), site)
         assert pool is not None
+        chart_image = site.runtime_images.get(spec.accelerator, "")
         # A new default in the chart must not replace the pods of a model that already runs.
-        default_image = (
-            running.default_image
-            if running and running.has_model_of(spec)
-            else site.runtime_images.get(spec.accelerator, "")
+        has_model = running is not None and running.has_model_of(spec)
+        default = running.default_image if running and has_model else Image.named(chart_image)
+        kept = running.kept_image(spec) if running else None
+        image = images.choose(
+            spec.runtime, spec.accelerator, default=default, chart_image=chart_image, kept=kept
         )
-        release = spec.runtime.release or release_of(spec.runtime.image or default_image)
-        profile = nearest(release or pins.VLLM_ASCEND)
+        profile = nearest(image.release)
         roles = {role: _role(role, spec, profile, facts) for role in spec.engines()}
-        return cls(name, spec, site, pool, default_image, release, profile, facts, roles, running)
+        return cls(name, spec, site, pool, default, image, profile, facts, roles, running)
 
     @property
     def image(self) -> str:
-        return self.spec.runtime.image or self.default_image
+        return self.engine_image.reference
+
+    @property
+    def release(self) -> str:
+        return self.engine_image.release
 
     @cached_property
     def identity(self) -> Identity:
         """While the image stays, an edit is hashed with the profile that it was stored under."""
-        running = self.running
-        profile = running.profile if running and running.has_engine_of(self.spec) else self.profile
-        return Identity.of(self.name, self.spec, profile, self.default_image)
+        running, profile = self.running, self.profile
+        if running and running.image == self.engine_image and running.has_model_of(self.spec):
+            profile = running.profile
+        return Identity.of(self.name, self.spec, profile, self.default_image, self.engine_image)
 
     @property
     def kv_connector(self) -> connectors.KvConnector | None:

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from ascend_operator.api.base import API_VERSION, SERVICE_KIND, Object
+from ascend_operator.engines.images import Image
 from ascend_operator.plan import layout, ports
 from ascend_operator.plan.resolved import ResolvedService
 from ascend_operator.qualify.backend import FILES_MOUNT, OUTPUT_MOUNT
@@ -32,7 +33,7 @@ def task_pod(
     spec = bare_spec(target.pool.accelerator, target.pool.name)
     members = layout.instance(spec, "decode", target.pool)
     service = ResolvedService.of(name, spec, target.site, None)
-    service = dataclasses.replace(service, default_image=target.image)
+    service = dataclasses.replace(service, engine_image=Image.named(target.image))
     template = engine_pod.template(service, members[0], members)
     pod_spec, (container,) = template["spec"], template["spec"]["containers"]
     for field in ("ports", "startupProbe", "readinessProbe"):

@@ -9,6 +9,7 @@ from ascend_operator.api.base import Object
 from ascend_operator.api.site import Site
 from ascend_operator.api.spec import Router
 from ascend_operator.engines import profile
+from ascend_operator.engines.images import FIRST_RELEASE, Image
 from ascend_operator.plan import identity, layout, names
 from ascend_operator.plan.identity import Identity
 from ascend_operator.plan.resolved import ResolvedService
@@ -16,8 +17,6 @@ from ascend_operator.render import engine_pod, kv_pool, model_cache, router
 from ascend_runtime import contract
 
 FORMAT: Final = 1
-# The profile of a revision that names none.
-_FIRST_PROFILE: Final = "0.30.0rc2"
 
 
 class UnknownFormatError(Exception):
@@ -52,7 +51,7 @@ class Revision:
     # A hash of `identity.model_files`.
     model_files: str
     model_facts: Object | None
-    default_image: str
+    default_image: Image
     # The release of the engine profile that its hashes were made with.
     profile: str
     pool: str
@@ -64,12 +63,18 @@ class Revision:
     waive: tuple[str, ...] = ()
     # The pod of the KV pool's master.
     kv_pool: Object | None = None
+    # The image that spec.runtime.release chose in place of the default.
+    release_image: str | None = None
 
     def identity(self) -> Identity:
         """What it was made from, to compare an edit with."""
         roles = {role: template.load()["meaning"] for role, template in self.templates.items()}
         asked = orjson.loads(self.router_body)["meaning"]
-        return Identity(profile.named(self.profile), self.default_image, roles, asked)
+        runtime, image = roles["decode"]["runtime"], self.default_image
+        if "image" in runtime:
+            image = Image.named(runtime["image"], FIRST_RELEASE)
+        image = Image(self.release_image or image.reference, runtime.get("release", image.release))
+        return Identity(profile.named(self.profile), self.default_image, image, roles, asked)
 
     def router_objects(self, service: str, site: Site) -> list[Object]:
         """Rendered anew, so that Helm values and the operator's image reach running services."""
@@ -81,12 +86,16 @@ class Revision:
         return found + (kv_pool.objects(service, self.kv_pool, site) if self.kv_pool else [])
 
     def data(self) -> Object:
+        default = self.default_image
+        is_implied = default == Image.named(default.reference, FIRST_RELEASE)
         return {
             "format": FORMAT,
             "modelFiles": self.model_files,
             "modelFacts": self.model_facts,
-            "defaultImage": self.default_image,
-            **({} if self.profile == _FIRST_PROFILE else {"engineProfile": self.profile}),
+            "defaultImage": default.reference,
+            **({} if is_implied else {"defaultRelease": default.release}),
+            **({"releaseImage": self.release_image} if self.release_image else {}),
+            **({} if self.profile == FIRST_RELEASE else {"engineProfile": self.profile}),
             **({"waive": list(self.waive)} if self.waive else {}),
             **({"kvPool": self.kv_pool} if self.kv_pool else {}),
             "port": self.port,
@@ -105,7 +114,7 @@ class Revision:
                 f"Revision {name} has format {data.get('format')}, and this operator reads "
                 f"{FORMAT}. {later}"
             )
-        if (release := data.get("engineProfile", _FIRST_PROFILE)) not in profile.RELEASES:
+        if (release := data.get("engineProfile", FIRST_RELEASE)) not in profile.RELEASES:
             raise UnknownFormatError(
                 f"Revision {name} is for vllm-ascend {release}, of which this operator has no "
                 f"profile. {later}"
@@ -118,7 +127,10 @@ class Revision:
             name=name,
             model_files=data["modelFiles"],
             model_facts=data.get("modelFacts"),
-            default_image=data["defaultImage"],
+            default_image=Image.named(
+                data["defaultImage"], data.get("defaultRelease", FIRST_RELEASE)
+            ),
+            release_image=data.get("releaseImage"),
             profile=release,
             pool=data["roles"]["decode"]["meaning"]["pool"],
             templates={
@@ -210,6 +222,7 @@ def build(service: ResolvedService, previous: Revision | None = None) -> Revisio
     objects = router.objects(
         service.name, spec.router, spec.timeouts.drain_seconds, service.site, service.pool.name
     )
+    by_release = not spec.runtime.image and service.image != service.default_image.reference
     router_part = {"meaning": asked.router, "objects": objects}
     return Revision(
         name=name_for(service),
@@ -224,4 +237,5 @@ def build(service: ResolvedService, previous: Revision | None = None) -> Revisio
         router_body=orjson.dumps(router_part),
         waive=tuple(sorted(set(spec.waive))),
         kv_pool=kv_pool.master_pod(service),
+        release_image=service.image if by_release else None,
     )

@@ -4,7 +4,7 @@ from typing import Final
 
 from ascend_operator.api.base import Object
 from ascend_operator.api.site import Site
-from ascend_operator.engines.profile import is_our_image
+from ascend_operator.engines.images import is_our_image
 from ascend_operator.render import common
 
 CONTAINER: Final = "bring-launcher"

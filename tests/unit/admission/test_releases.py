@@ -38,7 +38,7 @@ def test_every_synonym_is_a_setting_of_some_release():
         ({"image": f"{IMAGE}:v0.36.1"}, NEW, True),
         ({"image": f"{IMAGE}:v0.19.1rc1"}, OLD, True),
         ({"image": f"{IMAGE}:v{OLD}", "release": NEW}, NEW, True),
-        ({"release": NEW}, NEW, True),
+        ({"release": NEW}, NEW, False),
     ],
 )
 def test_the_field_decides_then_the_tag_then_the_pin(runtime, judged, warned):

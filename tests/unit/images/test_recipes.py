@@ -15,6 +15,7 @@ from ascend_runtime.device import chips
 
 ROOT = Path(__file__).parents[3]
 VALUES = yaml.safe_load((ROOT / "charts/ascend-operator/values.yaml").read_text())
+DOCKER = f"DOCKER={Path(__file__).with_name('docker.sh')}"
 
 
 def make(*arguments):
@@ -29,7 +30,7 @@ def test_the_list_is_what_the_chart_pulls():
 
 
 def test_each_chip_is_built_with_its_soc_on_the_pinned_base():
-    _, *builds = make("images", "REGISTRY=r", "DOCKER=echo").stdout.splitlines()
+    _, *builds = make("images", "REGISTRY=r", DOCKER).stdout.splitlines()
     for build, (chip, image) in zip(builds, VALUES["runtimeImages"].items(), strict=True):
         options = dict(word.rpartition("=")[::2] for word in build.split())
         suffix = "" if chip == "A2" else f"-{chip.lower()}"
@@ -39,7 +40,7 @@ def test_each_chip_is_built_with_its_soc_on_the_pinned_base():
 
 
 def test_operator_is_built_for_both_platforms_and_all_in_a_form_that_swr_takes():
-    given = ("REGISTRY=r", "DOCKER=echo", "CHIPS=a3", "PLATFORMS=linux/arm64")
+    given = ("REGISTRY=r", DOCKER, "CHIPS=a3", "PLATFORMS=linux/arm64")
     operator, runtime = (set(line.split()) for line in make("images", *given).stdout.splitlines())
     assert "--platform=linux/amd64,linux/arm64" in operator
     assert "--platform=linux/arm64" in runtime
@@ -51,9 +52,26 @@ def test_operator_is_built_for_both_platforms_and_all_in_a_form_that_swr_takes()
     ("given", "said"), [([], "Say where to push"), (["REGISTRY=r", "CHIPS=a4"], "CHIPS has a4")]
 )
 def test_bad_input_builds_nothing(given, said):
-    result = make("images", "DOCKER=echo", *given)
+    result = make("images", DOCKER, *given)
     assert (result.returncode, result.stdout) == (2, "")
     assert said in result.stderr
+
+
+def test_a_tag_is_pushed_once_and_never_holds_other_code(tmp_path, monkeypatch):
+    monkeypatch.setenv("PUSHED", str(tmp_path / "pushed"))
+    given = ("image-runtime-a2", "REGISTRY=r", DOCKER)
+    assert "buildx build" in make(*given).stdout
+    again = make(*given)
+    assert (again.returncode, again.stdout) == (0, "")
+    other = make(*given, "OPERATORS=no")
+    assert (other.returncode, other.stdout) == (2, "")
+    assert "holds other code" in other.stderr
+
+
+def test_nothing_is_pushed_if_the_registry_cannot_say_what_a_tag_holds():
+    result = make("image-operator", "REGISTRY=r", "DOCKER=false")
+    assert result.returncode == 2
+    assert "Could not ask the registry" in result.stderr
 
 
 @pytest.mark.parametrize("recipe", ["operator", "runtime"])

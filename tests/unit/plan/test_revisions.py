@@ -15,9 +15,11 @@ from ascend_operator.plan import names, resolved
 from ascend_operator.plan.resolved import ResolvedService
 from ascend_operator.render import objects, revision
 from ascend_operator.render.merge import merge
+from ascend_runtime import pins
 
 # A service, its revision and its pods, as a cluster held them in format 1.
 STORED = json.loads(Path(__file__).with_name("format-1.json").read_text())
+FIRST_SITE = Site(runtime_images={"A2": "ascend-runtime:0.1.0-a2"})
 SPEC = {
     "accelerator": "A2",
     "model": {"uri": "pvc://models/m"},
@@ -30,7 +32,9 @@ SPEC = {
 def built(patch=None, site=None, previous=None):
     spec = Spec.model_validate(merge(SPEC, patch or {}))
     running = previous and previous.identity()
-    return revision.build(ResolvedService.of("chat", spec, site or Site(), None, running), previous)
+    return revision.build(
+        ResolvedService.of("chat", spec, site or FIRST_SITE, None, running), previous
+    )
 
 
 def hashes(made):
@@ -111,7 +115,7 @@ def test_format_1_opens_whole_and_gives_the_same_pods():
     assert status.dump() == service["status"]
     assert (
         revision.name_for(
-            ResolvedService.of("golden", Spec.model_validate(service["spec"]), Site(), None)
+            ResolvedService.of("golden", Spec.model_validate(service["spec"]), FIRST_SITE, None)
         )
         == status.revision
     )
@@ -174,7 +178,7 @@ def test_an_edit_is_hashed_with_the_stored_profile_until_the_image_changes(monke
 
 @pytest.mark.parametrize(
     ("image", "release"),
-    [(None, "0.30.0rc2"), ("mine:1", "0.30.0rc2"), ("vllm-ascend:v0.35.0rc1", "0.35.0rc1")],
+    [(None, "0.30.0rc2"), ("mine:1", pins.VLLM_ASCEND), ("vllm-ascend:v0.35.0rc1", "0.35.0rc1")],
 )
 def test_stating_the_release_that_was_assumed_restarts_nothing(image, release):
     stated = built({"runtime": {"image": image, "release": release}})

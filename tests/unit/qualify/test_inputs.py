@@ -10,6 +10,7 @@ import pytest
 
 from ascend_operator.qualify import gsm8k, objects, target, workload
 from ascend_operator.qualify.backend import GateError
+from ascend_runtime import pins
 
 LOAD = replace(workload.for_hardware(), shots=1, questions=2)
 ROWS = [{"question": f"{n} thousand?", "answer": f"1 x {n}\n#### {n},000"} for n in range(1, 5)]
@@ -29,7 +30,7 @@ A2, A3 = node("module-910b-8"), node("module-a3-16", **{target.EMULATED_LABEL: "
 
 def test_the_chip_that_runs_most_is_chosen_and_only_its_nodes_say_if_it_is_emulated():
     first, named = (target.choose([chart()], [A2, A3], pool, None) for pool in (None, "a2"))
-    assert (first.image, first.emulated) == ("ascend-runtime:0.1.0-a3", True)
+    assert (first.image, first.emulated) == (f"ascend-runtime:{pins.VERSION}-a3", True)
     assert (named.placement(), named.emulated) == ({"accelerator": "A2", "pool": "a2"}, False)
 
 

@@ -213,7 +213,8 @@ def _rendered(service: ResolvedService, role: str, pool: NodePool) -> Object | N
         resolved = ResolvedService.of(
             service.name, spec.model_copy(update=bare), service.site, None
         )
-        pod = engine_pod.template(replace(resolved, default_image="image"), members[0], members)
+        any_image = replace(resolved.engine_image, reference=resolved.image or "image")
+        pod = engine_pod.template(replace(resolved, engine_image=any_image), members[0], members)
     else:
         return None
     pod_spec: Object = pod["spec"]

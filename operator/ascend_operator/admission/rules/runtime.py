@@ -4,7 +4,7 @@ import re
 
 from ascend_operator.admission.findings import Findings, Rule, one_of, quote
 from ascend_operator.api.spec import Spec
-from ascend_operator.engines import profile
+from ascend_operator.engines import images, profile
 from ascend_operator.engines.connectors import FFN_CONNECTORS
 from ascend_operator.facts import chips
 from ascend_operator.plan.resolved import ResolvedService
@@ -16,7 +16,8 @@ IMAGE_NAME = Rule("image-name", "`runtime.image` is an image reference.")
 IMAGE_CHIP = Rule("image-chip", "The image's tag names this chip, if any.", waivable=True)
 PLUGIN_VERSION = Rule(
     "plugin-engine-version",
-    f"With an FFN role or the AscendC sampler, the release is {pins.VLLM_ASCEND}.",
+    f"With an FFN role or the AscendC sampler, the release is {pins.VLLM_ASCEND}, or the image is "
+    "this project's for that release.",
 )
 ENGINE_VERSION = Rule(
     "engine-version",
@@ -40,8 +41,6 @@ UNPROVEN = Rule(
 _IMAGE = re.compile(
     r"(?:[\w.-]+(?::\d+)?/)*([a-z0-9][a-z0-9._-]*)(?::(\w[\w.-]*))?(?:@\w+:\w+)?", re.A
 )
-# The chip of upstream's images whose tag has no suffix.
-_UNSUFFIXED_CHIP = "A2"
 _UNPROVEN = "Its kernels were checked on a CPU model, and have never run on an NPU."
 
 
@@ -54,9 +53,9 @@ def _image(spec: Spec, image: str) -> Findings:
     tag = (parts[2] or "").lower()
     words = set(re.split(r"[-_]", tag))
     named: list[str] = [name for name, chip in chips.CHIPS.items() if words & {*chip.image_words}]
-    release = profile.release_of(image) if parts[1] == "vllm-ascend" else None
+    release = images.release_of(image) if parts[1] == "vllm-ascend" else None
     if release and tag.removeprefix("v") in (release, f"{release}-openeuler"):
-        named = [_UNSUFFIXED_CHIP]
+        named = [images.UNSUFFIXED_CHIP]
     if named and spec.accelerator not in named:
         message = f"The tag {tag} is for {named[0]}, and the accelerator is {spec.accelerator}."
         yield IMAGE_CHIP.at(field, message, f"Use the image for {spec.accelerator}.")
@@ -64,14 +63,15 @@ def _image(spec: Spec, image: str) -> Findings:
 
 def _release(service: ResolvedService) -> Findings:
     runtime, release, judged = service.spec.runtime, service.release, service.profile.release
-    stated, tagged = "spec.runtime.release", profile.release_of(service.image)
+    stated, tagged = "spec.runtime.release", images.release_of(service.image)
     field = "spec.runtime.image" if runtime.image and not runtime.release else stated
-    if release is None:
-        if service.image:
-            message = f"The image's tag names no vllm-ascend release, so {judged} is assumed."
-            yield ENGINE_VERSION.at(field, message, f"Set {stated} to the one that it holds.")
-        return
-    if release != pins.VLLM_ASCEND and (service.spec.ffn or runtime.sampler == "AscendC"):
+    if service.image and not (runtime.release or tagged):
+        message = f"The image's tag names no vllm-ascend release, so {release} is assumed."
+        yield ENGINE_VERSION.at(field, message, f"Set {stated} to the one that it holds.")
+    # Another image gets its plugin from this operator, which has the pin's alone.
+    is_ours = images.is_our_image(service.image) and tagged in (release, None)
+    has_plugin = release in (images.RUNTIME_RELEASES.values() if is_ours else [pins.VLLM_ASCEND])
+    if not has_plugin and (service.spec.ffn or runtime.sampler == "AscendC"):
         message = f"The FFN role and the sampler need {pins.VLLM_ASCEND}, and this is {release}."
         fix = f"Remove spec.runtime.image and {stated}, to use the chart's image."
         yield PLUGIN_VERSION.at(field, message, fix)

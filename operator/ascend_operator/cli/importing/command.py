@@ -15,7 +15,7 @@ from ascend_operator.cli.errors import CommandError, UnreadableError
 from ascend_operator.cli.importing import launch, shell
 from ascend_operator.cli.importing.launch import Context, Launch, Path
 from ascend_operator.cli.verdicts import ACCEPTED, REFUSED, UNREADABLE
-from ascend_operator.engines import profile
+from ascend_operator.engines import images, profile
 from ascend_operator.facts.chips import CHIPS
 from ascend_runtime import pins
 
@@ -161,7 +161,7 @@ def _launches(arguments: argparse.Namespace, context: Context, remarks: list[str
 
 def run(arguments: argparse.Namespace) -> int:
     """Print the manifest, then remarks and what admission finds in it."""
-    release = profile.release_of(arguments.image or "") or pins.VLLM_ASCEND
+    release = images.release_of(arguments.image or "") or pins.VLLM_ASCEND
     uris = arguments.model, arguments.draft_model
     context, remarks = Context(profile.nearest(release), shell.Unknowns(), *uris), list[str]()
     try:
