@@ -9,13 +9,13 @@ import tarfile
 
 import pytest
 
-from ascend_runtime import contract
+from ascend_runtime import contract, pins
 from ascend_sandbox.cluster.layout import Settings
 from ascend_sandbox.sandbox import NAMESPACE, RELEASE
 from tests.cluster.cluster import Cluster, label, manifest, uids, until
 from tests.support import shapes
+from tests.support.released import RELEASED
 
-RELEASED = "68d3dd1"
 DENSE = {"accelerator": "A2", "model": {"uri": "pvc://models/Qwen3-8B"}}
 # This flag did not count toward the pairing hash then.
 NO_THINKING = '--default-chat-template-kwargs={"enable_thinking": false}'
@@ -24,8 +24,7 @@ SERVICES = {
     "prefill": DENSE
     | {
         "prefill": {"args": [NO_THINKING]},
-        # A later rule refuses a tool parser on one role alone.
-        "decode": {"args": [NO_THINKING, "--enable-auto-tool-choice", "--tool-call-parser=hermes"]},
+        "decode": {"args": [NO_THINKING]},
     },
     "ffn": {
         "accelerator": "A2",
@@ -37,9 +36,18 @@ SERVICES = {
 }
 
 
-def released_chart(folder):
+# For each release, arguments for decode that it accepted and a later rule refuses.
+REFUSED_SINCE = {"68d3dd1": ["--enable-auto-tool-choice", "--tool-call-parser=hermes"]}
+
+
+def services_of(commit):
+    args = [NO_THINKING, *REFUSED_SINCE.get(commit, ())]
+    return SERVICES | {"prefill": SERVICES["prefill"] | {"decode": {"args": args}}}
+
+
+def released_chart(commit, folder):
     """The sandbox's operator image holds today's code, so the chart mounts the old over it."""
-    archive = ["git", "archive", RELEASED, "operator", "runtime", "charts"]
+    archive = ["git", "archive", commit, "operator", "runtime", "charts"]
     with tarfile.open(fileobj=io.BytesIO(subprocess.check_output(archive))) as files:
         files.extractall(folder)
     chart = folder / "charts/ascend-operator"
@@ -67,28 +75,33 @@ def settle(cluster):
     return {name: cluster.settle(name, may_fail=False)["status"] for name in SERVICES}
 
 
+@pytest.fixture(scope="module", params=RELEASED)
+def commit(request):
+    return request.param
+
+
 @pytest.fixture(scope="module")
-def upgraded(tmp_path_factory):
+def upgraded(commit, tmp_path_factory):
     """The cluster after the documented upgrade, with the pods and statuses from before it."""
     models = tmp_path_factory.mktemp("models")
     shapes.write_all(models)
-    chart = released_chart(tmp_path_factory.mktemp("released"))
+    chart = released_chart(commit, tmp_path_factory.mktemp("released"))
     with Cluster.running("upgrade", Settings(nodes=("A2", "A2"), admit_only=True)) as cluster:
-        # An admin labelled the nodes, as that release asked.
+        # An admin labelled the nodes, as the first release asked.
         cluster.kubectl("label", "nodes", "--all", "--overwrite", "accelerator-type=module-910b-8")
         install = ["helm", "install", RELEASE, str(chart), "-n", NAMESPACE, "--create-namespace"]
         cluster.sandbox.output(*install, "--set=replicas=1", "--wait", "--timeout=3m")
         cluster.provide_models(models)
-        cluster.apply(*(manifest(name, spec) for name, spec in SERVICES.items()))
+        cluster.apply(*(manifest(name, spec) for name, spec in services_of(commit).items()))
         statuses, pods = settle(cluster), engine_pods(cluster)
-        # Only today's operator writes this variable.
-        assert contract.RELEASE not in str(pods)
+        (operator,) = cluster.processes("ascend_operator.controller")[-1:]
+        assert operator.environ()["PYTHONPATH"].startswith("/released")
 
         cluster.patch("service", "plain", {"metadata": {"annotations": {"theirs": "1"}}})
         cluster.patch("sa", "plain-router", {"imagePullSecrets": [{"name": "theirs"}]})
 
         cluster.kubectl("apply", "--server-side", "--force-conflicts", "-f", "crds/")
-        cluster.install(replicas=1, operatorImage="ascend-operator:0.2.0")
+        cluster.install(replicas=1)
         yield cluster, pods, statuses
 
 
@@ -99,7 +112,7 @@ def test_routers_take_the_new_image_and_revisions_stay(upgraded):
         routers = cluster.get("deployments")
         return {found["spec"]["template"]["spec"]["containers"][0]["image"] for found in routers}
 
-    until(lambda: router_images() == {"ascend-operator:0.2.0"})
+    until(lambda: router_images() == {f"ascend-operator:{pins.VERSION}"})
     for name, status in settle(cluster).items():
         assert status["revision"] == statuses[name]["revision"]
     assert uids(engine_pods(cluster)) == uids(pods)
@@ -124,9 +137,11 @@ def test_a_scale_up_and_a_router_edit_replace_no_engine_pod(upgraded):
     assert uids(engine_pods(cluster)) == uids(scaled)
 
 
-def test_a_service_that_new_rules_refuse_is_still_repaired(upgraded):
+def test_a_service_that_new_rules_refuse_is_still_repaired(upgraded, commit):
     cluster, _, _ = upgraded
-    assert "denied the request" in cluster.try_apply(manifest("new", SERVICES["prefill"])).stderr
+    if commit in REFUSED_SINCE:
+        anew = manifest("new", services_of(commit)["prefill"])
+        assert "denied the request" in cluster.try_apply(anew).stderr
     (lost,) = cluster.role("prefill", "prefill")
     cluster.kubectl("delete", "pod", lost["metadata"]["name"])
     (back,) = until(lambda: cluster.role("prefill", "prefill"))
