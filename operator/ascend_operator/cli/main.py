@@ -5,7 +5,8 @@ import os
 import sys
 from typing import Any
 
-from ascend_operator.cli import cluster, local, offline, terminal
+from ascend_operator.cli import terminal
+from ascend_operator.cli.arguments import cluster, local, offline
 from ascend_operator.cli.errors import CommandError
 
 _INTERRUPTED, _BROKEN_PIPE = 130, 141

@@ -8,9 +8,10 @@ from dataclasses import replace
 import pytest
 
 from ascend_operator.api.site import Site
-from ascend_operator.cli import doctor_checks, doctor_nodes
-from ascend_operator.cli.doctor_survey import Survey, Volcano
-from ascend_operator.cli.doctor_values import Proposal
+from ascend_operator.cli.commands.doctor import checks
+from ascend_operator.cli.commands.doctor import nodes as doctor_nodes
+from ascend_operator.cli.commands.doctor.survey import Survey, Volcano
+from ascend_operator.cli.commands.doctor.values import Proposal
 from ascend_operator.facts import device_plugin, pools
 from tests.unit.nodes.test_device_plugin import daemon_set
 
@@ -41,7 +42,7 @@ def examine(*nodes, **changes):
     survey = replace(usual, **changes)
     found = doctor_nodes.npu_nodes(survey.nodes)
     proposal = Proposal(survey, found)
-    problems = [*doctor_checks.problems(survey, found, proposal.values), *proposal.problems]
+    problems = [*checks.problems(survey, found, proposal.values), *proposal.problems]
     return proposal, [f"{p.severity}: {p.message} {p.fix}" for p in problems]
 
 

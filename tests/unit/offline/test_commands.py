@@ -9,8 +9,8 @@ from importlib.metadata import version
 import pytest
 import yaml
 
-from ascend_operator.cli import documents, manifests
 from ascend_operator.cli.main import main
+from ascend_operator.cli.manifests import documents, reading
 from ascend_runtime import pins
 from tests.support import shapes
 
@@ -98,7 +98,7 @@ def test_a_file_as_people_save_it_renders_like_the_clean_one(aisctl, form):
 
 def test_standard_input(monkeypatch):
     monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(CLEAN.encode("utf-16"))))
-    assert manifests.load("-") == [MANIFEST]
+    assert reading.load("-") == [MANIFEST]
 
 
 @pytest.mark.parametrize("cause", UNREADABLE)

@@ -5,7 +5,7 @@ import json
 import pytest
 import yaml
 
-from ascend_operator.cli import drafts
+from ascend_operator.cli.manifests import drafts
 from ascend_operator.engines import args, profile
 from tests.support import shapes
 

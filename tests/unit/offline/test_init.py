@@ -6,7 +6,7 @@ import re
 import pytest
 import yaml
 
-from ascend_operator.cli import recipes
+from ascend_operator.cli.commands.init import recipes
 from ascend_operator.facts.chips import CHIPS
 from ascend_operator.facts.model_config import shape_of
 from tests.support import shapes

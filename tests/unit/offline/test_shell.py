@@ -6,8 +6,8 @@ import sys
 
 import pytest
 
+from ascend_operator.cli.commands.importing import shell
 from ascend_operator.cli.errors import UnreadableError
-from ascend_operator.cli.importing import shell
 
 SCRIPTS = {
     "continued lines": "vllm serve /m \\\n  --a 1 \\\n\t--b=2\\\n3 --c\\ d # --e\n",

@@ -7,8 +7,8 @@ import pytest
 
 from ascend_operator.api.site import Site
 from ascend_operator.api.spec import Spec
-from ascend_operator.cli import stored_spec
 from ascend_operator.cli.errors import CommandError
+from ascend_operator.cli.manifests import stored_spec
 from ascend_operator.plan.resolved import ResolvedService
 from ascend_operator.render import revision
 from tests.unit.plan import random_specs, services

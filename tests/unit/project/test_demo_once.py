@@ -3,7 +3,7 @@
 import argparse
 from unittest import mock
 
-from ascend_operator.cli import demo
+from ascend_operator.cli.commands import demo
 
 
 def test_once_stops_the_sandbox_after_the_answer(monkeypatch, capsys, tmp_path):

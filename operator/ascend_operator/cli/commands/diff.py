@@ -1,0 +1,118 @@
+"""`aisctl diff`: what applying a manifest would restart, and which fields cause it."""
+
+import argparse
+import contextlib
+import copy
+from collections.abc import Iterator
+
+from ascend_operator.admission import edits
+from ascend_operator.api.base import API_VERSION, SERVICE_KIND, Object
+from ascend_operator.api.spec import Spec
+from ascend_operator.api.status import Status
+from ascend_operator.cli.commands import editing
+from ascend_operator.cli.errors import CommandError
+from ascend_operator.cli.manifests import reading
+from ascend_operator.lifecycle import scaling
+from ascend_operator.plan import identity
+from ascend_operator.render.revision import Revision
+from ascend_runtime.kube import ApiError, Kube, path_of
+
+
+def _fields(old: Object, new: Object) -> str:
+    return ", ".join(identity.differences(old, new))
+
+
+def _gap_warning(roles: list[str]) -> str:
+    """Say that replacing the only instance of these roles interrupts the service."""
+    return (
+        f"the service stops until the new pods are ready, as {' and '.join(roles)} would have "
+        "no other instance: run 2 replicas, or set spec.rollout.maxSurge to 1 if devices are spare"
+    )
+
+
+def changes(name: str, spec: Spec, status: Status, revision: Revision) -> Iterator[str]:
+    """Say, part by part, what going from the revision in force to this spec does."""
+    running = revision.identity()
+    asked = running.edited(name, spec)
+    replicas, alone = scaling.pinned(identity.controls(spec)), []
+    for role in running.roles | asked.roles:
+        count = sum(record.role == role for record in status.instances)
+        if role not in asked.roles:
+            yield f"{role}: removed, draining {count} instances"
+        elif role not in running.roles:
+            yield f"{role}: added"
+        elif fields := _fields(running.roles[role], asked.roles[role]):
+            yield f"{role}: {count} instances replaced, for {fields}"
+        elif running.kv_layout != asked.kv_layout:
+            yield f"{role}: {count} instances replaced, as the other role's KV cache changes"
+        else:
+            continue
+        if count and role in asked.roles and (replicas[role] or count) == 1:
+            alone.append(role)
+    if alone and not (spec.rollout.max_surge or spec.rollout.paused or spec.suspend):
+        yield _gap_warning(alone)
+    if fields := _fields(running.router, asked.router):
+        yield f"router: updated, for {fields}"
+    if status.controls:
+        before, after = (_as_written(c.dump()) for c in (status.controls, identity.controls(spec)))
+        if fields := _fields(before, after):
+            yield f"in place, restarting nothing: {fields}"
+        if spec.suspend and not status.controls.suspend:
+            yield f"suspended: all {len(status.instances)} instances drain"
+
+
+def _as_written(controls: Object) -> Object:
+    for role in ("prefill", "decode", "router"):
+        controls[role] = {"replicas": controls.pop(f"{role}Replicas", None)}
+    return controls
+
+
+def _keep_restarts(live: Object, spec: Object) -> None:
+    """`kubectl apply` leaves the annotation of `aisctl restart` in place."""
+    for part in (part for part in editing.PARTS if part in live):
+        stamp = editing.annotations_of(copy.deepcopy(live), part).get(editing.RESTARTED_AT)
+        if stamp and (part in spec or part == "router"):
+            editing.annotations_of(spec, part).setdefault(editing.RESTARTED_AT, stamp)
+
+
+async def _describe(kube: Kube, namespace: str, document: Object) -> list[str]:
+    name = document["metadata"]["name"]
+    services = path_of(API_VERSION, SERVICE_KIND, namespace)
+    live = await kube.find(f"{services}/{name}")
+    if live and edits.parsed(document.get("spec")):
+        # The pod templates are free-form, and the cluster says what is wrong with a malformed one.
+        with contextlib.suppress(TypeError, AttributeError):
+            _keep_restarts(live["spec"], document["spec"])
+    # The cluster judges it, so that its own pools and rules apply.
+    proposed = {"apiVersion": API_VERSION, "kind": SERVICE_KIND, "spec": document.get("spec")}
+    proposed["metadata"] = live["metadata"] if live else {"name": name}
+    method, path = ("PUT", f"{services}/{name}") if live else ("POST", services)
+    try:
+        checked = await kube.call(method, path, proposed, dryRun="All", fieldValidation="Strict")
+    except ApiError as error:
+        raise CommandError(
+            f"{name} would be refused, and nothing would restart: {error}"
+        ) from error
+    spec, status = (
+        edits.parsed(checked["spec"]),
+        Status.model_validate((live or {}).get("status", {})),
+    )
+    stored = status.revision and await kube.find(
+        path_of("apps/v1", "ControllerRevision", namespace, status.revision)
+    )
+    if not stored or spec is None:
+        return ["nothing runs yet, so nothing restarts"]
+    revision = Revision.from_data(stored["metadata"]["name"], stored["data"])
+    return list(changes(name, spec, status, revision)) or ["no change"]
+
+
+async def run(kube: Kube, namespace: str, arguments: argparse.Namespace) -> int:
+    """Print what would happen to each service of the file."""
+    for document in reading.load(arguments.file):
+        metadata = document.get("metadata") or {}
+        if not isinstance(metadata.get("name"), str):
+            raise CommandError(f"{arguments.file}: a service lacks metadata.name.")
+        where = arguments.namespace or metadata.get("namespace") or namespace
+        lines = await _describe(kube, where, document)
+        print(f"{where}/{metadata['name']}", *lines, sep="\n  ")
+    return 0

@@ -1,0 +1,1 @@
+"""`aisctl doctor`: `survey` reads the cluster, `checks` judges it, and `values` fits it."""

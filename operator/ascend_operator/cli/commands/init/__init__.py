@@ -1,0 +1,1 @@
+"""`aisctl init`: `recipes` holds the published deployments, and `command` chooses a layout."""

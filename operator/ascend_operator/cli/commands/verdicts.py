@@ -1,0 +1,149 @@
+"""What validate, render and explain do."""
+
+import argparse
+import dataclasses
+import re
+import sys
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import islice
+from typing import TextIO
+
+import yaml
+
+from ascend_operator.admission import pod_shape
+from ascend_operator.admission.findings import Finding, Findings, correction, quote
+from ascend_operator.admission.review import review
+from ascend_operator.admission.rules import schema
+from ascend_operator.api.base import API_VERSION, DNS_LABEL, Object
+from ascend_operator.api.site import Site
+from ascend_operator.cli import terminal
+from ascend_operator.cli.commands import explanation
+from ascend_operator.cli.errors import UnreadableError
+from ascend_operator.cli.manifests import reading
+from ascend_operator.cli.manifests.documents import Document
+from ascend_operator.cli.manifests.kubectl_yaml import Dumper
+from ascend_operator.facts.model import ModelFacts
+from ascend_operator.lifecycle import scaling
+from ascend_operator.plan import identity
+from ascend_operator.plan.resolved import ResolvedService
+from ascend_operator.render import objects, revision
+
+ACCEPTED, REFUSED, UNREADABLE = 0, 1, 2
+_MOST_FINDINGS_AROUND_SPEC = 100
+_TOP_FIELDS = ("apiVersion", "kind", "metadata", "spec", "status")
+
+
+@dataclass(frozen=True)
+class _Verdict:
+    document: Document
+    name: str
+    namespace: str
+    findings: list[Finding]
+    # None if it is refused.
+    service: ResolvedService | None
+
+
+def _around_spec(manifest: Object, metadata: object) -> Findings:
+    """What the API server checks before any rule of ours runs."""
+    if (version := manifest.get("apiVersion")) != API_VERSION:
+        yield schema.FIELD_VALUE.at(
+            "apiVersion", f"It is {quote(version)}.", f"Write {API_VERSION}."
+        )
+    for key in (key for key in manifest if key not in _TOP_FIELDS):
+        fix = correction(key, _TOP_FIELDS, "Indent it under spec, or remove it.")
+        yield schema.UNKNOWN_FIELD.at(key[:80], f"There is no field {quote(key)} here.", fix)
+    for fault in pod_shape.faults(metadata, "V1ObjectMeta", "metadata"):
+        yield schema.FIELD_VALUE.at(*fault)
+    namespace = metadata.get("namespace") if isinstance(metadata, dict) else None
+    if isinstance(namespace, str) and namespace and not re.fullmatch(DNS_LABEL, namespace):
+        fix = "Use lower-case letters, digits and hyphens."
+        yield schema.FIELD_VALUE.at("metadata.namespace", f"It is {quote(namespace)}.", fix)
+
+
+def _judge(document: Document, site: Site, facts: ModelFacts | None) -> _Verdict:
+    manifest = document.content
+    written = manifest.get("metadata") or {}
+    metadata = written if isinstance(written, dict) else {}
+    name, namespace = str(metadata.get("name") or ""), str(metadata.get("namespace") or "default")
+    found = review(name, manifest.get("spec"), site, facts)
+    around = list(islice(_around_spec(manifest, written), _MOST_FINDINGS_AROUND_SPEC))
+    service = found.service if found.accepted and not around else None
+    return _Verdict(document, name, namespace, [*around, *found.findings], service)
+
+
+def _as_json(verdicts: list[_Verdict], unreadable: list[UnreadableError]) -> Iterator[Object]:
+    for error in unreadable:
+        finding = Finding("unreadable", "error", "", error.cause, error.fix)
+        yield {**dataclasses.asdict(finding), "file": error.source, "line": error.line}
+    for verdict in verdicts:
+        for finding in verdict.findings:
+            place = {
+                "file": verdict.document.source,
+                "line": verdict.document.line_of(finding.field),
+            }
+            yield {**dataclasses.asdict(finding), **place, "service": verdict.name}
+
+
+def _print_findings(verdict: _Verdict, output: TextIO) -> None:
+    for finding in verdict.findings:
+        place = f"{verdict.document.source}, line {verdict.document.line_of(finding.field)}"
+        print(f"{place}: {finding.severity}: {finding}", file=output)
+
+
+def _print_outcome(verdict: _Verdict) -> None:
+    outcome = "refused" if verdict.service is None else "accepted"
+    if verdict.service and verdict.service.facts is None:
+        outcome += ", apart from the rules that need the model (give --model-config)"
+    print(f"{terminal.one_line(verdict.name[:253]) or 'The service'}: {outcome}")
+
+
+def _print_objects(service: ResolvedService, verdict: _Verdict) -> None:
+    labels = verdict.document.content["metadata"].get("labels") or {}
+    owner = objects.Owner(service.name, verdict.namespace, labels=labels)
+    controls = identity.controls(service.spec)
+    wanted = scaling.at_start(controls, service.roles)
+    found = objects.everything(owner, revision.build(service), service.site, controls, wanted)
+    yaml.dump_all(found, sys.stdout, Dumper, explicit_start=True, sort_keys=False, width=1000)
+
+
+def _read(arguments: argparse.Namespace) -> tuple[list[_Verdict], list[UnreadableError]]:
+    try:
+        site = reading.site(arguments.values) if arguments.values else Site()
+        facts = reading.model_facts(arguments.model_config) if arguments.model_config else None
+    except UnreadableError as error:
+        return [], [error]
+    verdicts, unreadable = [], []
+    for path in arguments.files:
+        try:
+            verdicts += [_judge(found, site, facts) for found in reading.services(path)]
+        except UnreadableError as error:
+            unreadable.append(error)
+    return verdicts, unreadable
+
+
+def run(arguments: argparse.Namespace) -> int:
+    """Judge the files, and print what the command asks for."""
+    verdicts, unreadable = _read(arguments)
+    refused = any(verdict.service is None for verdict in verdicts)
+    status = UNREADABLE if unreadable else REFUSED if refused else ACCEPTED
+    command = arguments.offline_command
+    if command == "validate" and arguments.output == "json":
+        terminal.print_json({"findings": list(_as_json(verdicts, unreadable))})
+        return status
+    for error in unreadable:
+        print(f"aisctl: {error}", file=sys.stderr)
+    for verdict in verdicts:
+        _print_findings(verdict, sys.stdout if command == "validate" else sys.stderr)
+        if command == "validate":
+            _print_outcome(verdict)
+        elif command == "explain":
+            if verdict.service and arguments.output == "text":
+                print(explanation.text(verdict.service))
+        # Half of a file's objects must not reach a pipe.
+        elif verdict.service and status == ACCEPTED:
+            _print_objects(verdict.service, verdict)
+    if command == "explain" and arguments.output == "json":
+        accepted = [verdict.service for verdict in verdicts if verdict.service]
+        terminal.print_json({"services": list(map(explanation.data, accepted))})
+    return status
