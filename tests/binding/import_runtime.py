@@ -15,7 +15,7 @@ import ascend_runtime
 sys.modules["acl"] = sys.modules["acl.rt"] = SimpleNamespace(memcpy=None)
 sys.modules["vllm_ascend._build_info"] = SimpleNamespace(__device_type__="A3")
 # These run from the operator's image.
-ELSEWHERE = ("ascend_runtime.router", "ascend_runtime.kube")
+ELSEWHERE = ("ascend_runtime.router", "ascend_runtime.http", "ascend_runtime.kube")
 
 names = [
     module.name

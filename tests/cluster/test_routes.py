@@ -10,9 +10,10 @@ import anthropic
 import openai
 import pytest
 
-from ascend_runtime.router.bodies import CHAT, COMPLETIONS, inference_of
-from ascend_runtime.router.continuation import Continuation
-from ascend_runtime.router.plain_text import PlainText
+from ascend_runtime.router.protocol.inference import CHAT, COMPLETIONS
+from ascend_runtime.router.protocol.requests import inference_of
+from ascend_runtime.router.streams.continuation import Continuation
+from ascend_runtime.router.streams.plain_text import PlainText
 from ascend_sandbox.cluster.layout import Settings
 from ascend_sandbox.supply import software
 from tests.cluster.cluster import Cluster, manifest

@@ -5,8 +5,8 @@ from collections.abc import Callable
 from aiohttp import web
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 
-from ascend_runtime.router.fleet import Fleet
-from ascend_runtime.router.metrics import Metrics
+from ascend_runtime.router.fleet.ranks import Fleet
+from ascend_runtime.router.telemetry.metrics import Metrics
 
 _NOT_SYNCED = "The first pod list has not arrived.\n"
 

@@ -1,21 +1,9 @@
-"""The ways in which a request, or one call to an engine, can fail."""
+"""The ways in which an engine that works can still leave a request unanswered."""
 
 import orjson
 
+from ascend_runtime.http.errors import RequestError
 from ascend_runtime.kube import Object
-
-
-class RequestError(Exception):
-    """Ends a request, with a message for its client. Each dialect gives it its own form."""
-
-    def __init__(self, status: int, code: str, message: str, param: str | None = None) -> None:
-        super().__init__(message)
-        self.status, self.code, self.message, self.param = status, code, message, param
-
-    def in_openai_form(self) -> Object:
-        kind = "server_error" if self.status >= 500 else "invalid_request_error"
-        report = {"message": self.message, "type": kind, "param": self.param, "code": self.code}
-        return {"error": report}
 
 
 class EngineRefusalError(RequestError):
@@ -33,18 +21,6 @@ class EngineRefusalError(RequestError):
 
     def in_openai_form(self) -> Object:
         return {"error": self.report} if self.report else super().in_openai_form()
-
-
-class EngineError(Exception):
-    """One engine failed; another may succeed."""
-
-
-class EngineUnreachableError(EngineError):
-    """The engine certainly never saw the request."""
-
-
-class EngineSilentError(EngineError):
-    """The engine kept its connection open, but sent nothing for too long."""
 
 
 class RecomputeRequestedError(Exception):

@@ -3,16 +3,16 @@
 from dataclasses import dataclass
 from enum import Enum, auto
 
-from ascend_runtime.router.bodies import CHAT, COMPLETIONS
 from ascend_runtime.router.dialects.messages import Messages, TokenCount
 from ascend_runtime.router.dialects.openai import Dialect
 from ascend_runtime.router.dialects.responses import Responses
+from ascend_runtime.router.protocol.inference import CHAT, COMPLETIONS
 
 HEALTH = "/health"
 
 
-class Way(Enum):
-    """How a route's requests are dispatched."""
+class RouteKind(Enum):
+    """What a route's requests need of the engines."""
 
     # Through prefill and decode.
     GENERATION = auto()
@@ -29,7 +29,7 @@ class Route:
     """One row of the table."""
 
     path: str
-    way: Way
+    kind: RouteKind
     dialect: type[Dialect] = Dialect
     # Where engines are asked, if the dialect is translated.
     engine_path: str | None = None
@@ -37,25 +37,25 @@ class Route:
 
 
 _TABLE = (
-    Route(CHAT, Way.GENERATION),
-    Route(COMPLETIONS, Way.GENERATION),
-    Route("/v1/responses", Way.GENERATION, Responses, CHAT),
-    Route("/v1/messages", Way.GENERATION, Messages, CHAT),
-    Route("/v1/messages/count_tokens", Way.ANY_RANK, TokenCount, "/tokenize"),
-    Route("/v1/models", Way.ANY_RANK, method=b"GET"),
-    Route("/tokenize", Way.ANY_RANK),
-    Route("/detokenize", Way.ANY_RANK),
-    Route("/v1/embeddings", Way.POOLING),
-    Route("/v2/embed", Way.POOLING),
-    Route("/pooling", Way.POOLING),
-    Route("/classify", Way.POOLING),
-    Route("/score", Way.POOLING),
-    Route("/v1/score", Way.POOLING),
-    Route("/rerank", Way.POOLING),
-    Route("/v1/rerank", Way.POOLING),
-    Route("/v2/rerank", Way.POOLING),
-    Route("/v1/audio/transcriptions", Way.AUDIO),
-    Route("/v1/audio/translations", Way.AUDIO),
+    Route(CHAT, RouteKind.GENERATION),
+    Route(COMPLETIONS, RouteKind.GENERATION),
+    Route("/v1/responses", RouteKind.GENERATION, Responses, CHAT),
+    Route("/v1/messages", RouteKind.GENERATION, Messages, CHAT),
+    Route("/v1/messages/count_tokens", RouteKind.ANY_RANK, TokenCount, "/tokenize"),
+    Route("/v1/models", RouteKind.ANY_RANK, method=b"GET"),
+    Route("/tokenize", RouteKind.ANY_RANK),
+    Route("/detokenize", RouteKind.ANY_RANK),
+    Route("/v1/embeddings", RouteKind.POOLING),
+    Route("/v2/embed", RouteKind.POOLING),
+    Route("/pooling", RouteKind.POOLING),
+    Route("/classify", RouteKind.POOLING),
+    Route("/score", RouteKind.POOLING),
+    Route("/v1/score", RouteKind.POOLING),
+    Route("/rerank", RouteKind.POOLING),
+    Route("/v1/rerank", RouteKind.POOLING),
+    Route("/v2/rerank", RouteKind.POOLING),
+    Route("/v1/audio/transcriptions", RouteKind.AUDIO),
+    Route("/v1/audio/translations", RouteKind.AUDIO),
 )
 
 ROUTES = {route.path.encode(): route for route in _TABLE}

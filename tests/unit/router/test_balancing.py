@@ -5,8 +5,8 @@ from collections import Counter
 import pytest
 
 from ascend_runtime import contract
-from ascend_runtime.router.balance import Balancer, suspect
-from ascend_runtime.router.fleet import Fleet
+from ascend_runtime.router.fleet.balancer import Balancer, suspect
+from ascend_runtime.router.fleet.ranks import Fleet
 from tests.support.router_pods import by_uid, pod
 
 

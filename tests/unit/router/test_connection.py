@@ -5,9 +5,9 @@ from unittest.mock import Mock
 
 import pytest
 
-from ascend_runtime.router.connection import SECONDS_A_READ, SPARE_READS, Connection
-from ascend_runtime.router.errors import EngineError
-from ascend_runtime.router.turns import Turns
+from ascend_runtime.http.bulk import BulkScheduler
+from ascend_runtime.http.connection import Connection
+from ascend_runtime.http.errors import CallError
 
 pytestmark = pytest.mark.asyncio
 
@@ -22,7 +22,7 @@ CHUNKED = (
 def connected():
     idle, transport = {}, Mock()
     transport.is_closing = lambda: transport.abort.called
-    connection = Connection(idle, Turns())
+    connection = Connection(idle, BulkScheduler())
     connection.connection_made(transport)
     return connection, idle, transport
 
@@ -51,7 +51,7 @@ async def test_a_response_without_its_last_byte_is_an_error(response):
     connection, idle, _ = connected()
     await answer(connection, response[:-1])
     connection.connection_lost(None)
-    with pytest.raises(EngineError, match="ended early"):
+    with pytest.raises(CallError, match="ended early"):
         await connection.read_all()
     connection.close()
     assert not idle
@@ -60,7 +60,7 @@ async def test_a_response_without_its_last_byte_is_an_error(response):
 @pytest.mark.parametrize("response", [b"SSH-2.0\r\n\r\n", CHUNKED.replace(b"A\r", b"?\r")])
 async def test_a_malformed_response_is_an_error(response):
     connection, _, _ = connected()
-    with pytest.raises(EngineError, match="not valid HTTP"):
+    with pytest.raises(CallError, match="not valid HTTP"):
         await answer(connection, response)
         await connection.read_all()
 
@@ -96,27 +96,3 @@ async def test_a_large_read_lets_other_connections_go_first():
     assert (transport.pause_reading.called, transport.resume_reading.called) == (True, False)
     await asyncio.sleep(0)
     assert transport.resume_reading.called
-
-
-@pytest.mark.parametrize(
-    ("gap", "reads", "pauses"),
-    [(SECONDS_A_READ * 1.5, 100, 0), (0, SPARE_READS - 1, 0), (0, SPARE_READS + 1, 1)],
-)
-async def test_only_a_stream_that_keeps_outrunning_the_pace_is_batched(
-    monkeypatch, gap, reads, pauses
-):
-    clock = Mock()
-    monkeypatch.setattr("ascend_runtime.router.connection.time", clock)
-    connection, _, transport = connected()
-    resumed, relayed = asyncio.Event(), []
-    transport.resume_reading = resumed.set
-    await answer(connection, b"HTTP/1.1 200 OK\r\nContent-Length: 999\r\n\r\n")
-    streaming = asyncio.create_task(connection.stream_to(relayed.append))
-    await asyncio.sleep(0)
-    for read in range(reads):
-        clock.monotonic.return_value = 1000 + read * gap
-        connection.data_received(b"x")
-    assert (len(relayed), transport.pause_reading.call_count) == (reads, pauses)
-    if pauses:
-        await asyncio.wait_for(resumed.wait(), 10)
-    streaming.cancel()

@@ -6,8 +6,8 @@ import orjson
 import pytest
 from aiohttp import web
 
-from ascend_runtime.router.bodies import parse_object
-from ascend_runtime.router.errors import RequestError
+from ascend_runtime.http.errors import RequestError
+from ascend_runtime.router.protocol.json_body import parse_object
 from ascend_runtime.router.settings import parse_settings
 from tests.support.router_rig import COMPLETIONS, Gate, event
 

@@ -6,7 +6,7 @@ import aiohttp
 import pytest
 from aiohttp import web
 
-from ascend_runtime.router.engine_flags import flags_of
+from ascend_runtime.router.fleet.engine_flags import flags_of
 from tests.support.router_pods import pod
 from tests.support.router_rig import (
     CHAT,

@@ -5,11 +5,11 @@ from itertools import accumulate
 
 import pytest
 
-from ascend_runtime.router.bodies import inference_of
-from ascend_runtime.router.continuation import Continuation
-from ascend_runtime.router.errors import EngineError
-from ascend_runtime.router.plain_text import PlainText
-from ascend_runtime.router.replay import Replay
+from ascend_runtime.http.errors import CallError
+from ascend_runtime.router.protocol.requests import inference_of
+from ascend_runtime.router.streams.continuation import Continuation
+from ascend_runtime.router.streams.plain_text import PlainText
+from ascend_runtime.router.streams.replay import Replay
 from tests.support.router_rig import CHAT, COMPLETIONS, event, events_in
 
 HEAD = {"id": "cmpl-1", "created": 1, "model": "scripted"}
@@ -81,7 +81,7 @@ def test_the_client_and_a_later_move_see_no_difference(path, kind):
 def test_a_failure_between_plain_events_is_noticed():
     text = token(CHAT, " word", None)
     reads = [text, text + event({"error": {"code": 500}}) + text]
-    with pytest.raises(EngineError):
+    with pytest.raises(CallError):
         relay(transcript_for(CHAT, Replay), reads, unparsed=True)
 
 

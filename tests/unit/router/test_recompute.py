@@ -4,9 +4,10 @@ import json
 
 import pytest
 
-from ascend_runtime.router.bodies import inference_of
-from ascend_runtime.router.errors import RecomputeRequestedError, RequestError
-from ascend_runtime.router.replay import Replay
+from ascend_runtime.http.errors import RequestError
+from ascend_runtime.router.errors import RecomputeRequestedError
+from ascend_runtime.router.protocol.requests import inference_of
+from ascend_runtime.router.streams.replay import Replay
 from tests.support.router_rig import (
     CHAT,
     COMPLETIONS,

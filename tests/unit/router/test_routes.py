@@ -4,7 +4,7 @@ import aiohttp
 import pytest
 from aiohttp import web
 
-from ascend_runtime.router.routes import ROUTES, Way
+from ascend_runtime.router.routes import ROUTES, RouteKind
 from tests.support.router_pods import pod
 from tests.support.router_rig import CHAT, event, events_in, replying, streaming
 
@@ -52,7 +52,7 @@ async def test_a_pooling_answer_passes_unchanged_even_if_binary(rig):
     async def binary(_request):
         return web.Response(body=b"\x00\xff", headers={"metadata": '{"a": 1}', "server": "x"})
 
-    for route in (route for route in ROUTES.values() if route.way is Way.POOLING):
+    for route in (route for route in ROUTES.values() if route.kind is RouteKind.POOLING):
         engine.scripts = [binary]
         response = await rig.post(route.path, input=["a"])
         assert (await response.read(), engine.paths[-1]) == (b"\x00\xff", route.path)

@@ -4,8 +4,8 @@ import json
 from pathlib import Path
 
 from ascend_runtime import contract
-from ascend_runtime.router.balance import Balancer
-from ascend_runtime.router.fleet import Fleet
+from ascend_runtime.router.fleet.balancer import Balancer
+from ascend_runtime.router.fleet.ranks import Fleet
 from ascend_runtime.router.settings import Settings, parse_settings
 from tests.support.router_pods import by_uid, pod
 

@@ -10,9 +10,9 @@ from typing import Literal
 
 import orjson
 
+from ascend_runtime.http.errors import RequestError
 from ascend_runtime.kube import Object
 from ascend_runtime.router.dialects.openai import Dialect
-from ascend_runtime.router.errors import RequestError
 
 Kind = Literal["reasoning", "text", "tool"]
 

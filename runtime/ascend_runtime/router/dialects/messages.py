@@ -1,11 +1,11 @@
 """Anthropic's Messages API: its answers, events and errors."""
 
+from ascend_runtime.http.errors import RequestError
 from ascend_runtime.kube import Object
 from ascend_runtime.router.dialects.blocks import Block, BlockDialect, new_id
 from ascend_runtime.router.dialects.messages_request import chat_prompt, chat_request
 from ascend_runtime.router.dialects.openai import Dialect
 from ascend_runtime.router.dialects.reading import Fields
-from ascend_runtime.router.errors import RequestError
 
 _ERROR_TYPES = {
     401: "authentication_error",

@@ -1,7 +1,6 @@
 """Translate a request of Anthropic's Messages API to a chat request."""
 
 from ascend_runtime.kube import Object
-from ascend_runtime.router.bodies import refuse_reserved_stop, to_json
 from ascend_runtime.router.dialects.reading import (
     SHARED_FIELDS,
     Fields,
@@ -9,6 +8,8 @@ from ascend_runtime.router.dialects.reading import (
     text_part,
     tool_call,
 )
+from ascend_runtime.router.protocol.json_body import to_json
+from ascend_runtime.router.protocol.requests import refuse_reserved_stop
 
 # Claude Code sends this as a system block. It differs in each request, and would spoil the cache.
 _BILLING_LINE = "x-anthropic-billing-header"

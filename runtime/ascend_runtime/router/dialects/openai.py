@@ -4,8 +4,8 @@ from typing import ClassVar
 
 import orjson
 
+from ascend_runtime.http.errors import RequestError
 from ascend_runtime.kube import Object
-from ascend_runtime.router.errors import RequestError
 
 
 class Dialect:

@@ -3,8 +3,8 @@
 from collections.abc import Iterator
 from typing import Any
 
+from ascend_runtime.http.errors import RequestError
 from ascend_runtime.kube import Object
-from ascend_runtime.router.errors import RequestError
 
 _KINDS = {
     str: "a string",
@@ -44,8 +44,8 @@ SHARED_FIELDS = ("model", "stream", "temperature", "top_k", "top_p", *_ENGINE_FI
 class Fields:
     """A JSON object, and its place in the request."""
 
-    def __init__(self, values: Object, place: str = "") -> None:
-        self.values, self._place = values, place
+    def __init__(self, values: Object, reservation: str = "") -> None:
+        self.values, self._place = values, reservation
 
     def get(self, name: str, *kinds: type) -> Any:
         """The field's value, or None if it is absent."""

@@ -4,12 +4,12 @@ import time
 
 import orjson
 
+from ascend_runtime.http.errors import RequestError
 from ascend_runtime.kube import Object
-from ascend_runtime.router.bodies import to_json
 from ascend_runtime.router.dialects.blocks import Block, BlockDialect, new_id
 from ascend_runtime.router.dialects.reading import Fields
 from ascend_runtime.router.dialects.responses_request import Namespaces, chat_request
-from ascend_runtime.router.errors import RequestError
+from ascend_runtime.router.protocol.json_body import to_json
 
 # The fields of a request that its response repeats, with their defaults.
 _REPEATED: Object = {
@@ -131,10 +131,10 @@ class Responses(BlockDialect):
         return f"fc_{block.id}" if block.kind == "tool" else block.id
 
     def _emit_about(self, block: Block, kind: str, **fields: object) -> None:
-        place: Object = {"item_id": self._item_id(block), "output_index": block.index}
+        reservation: Object = {"item_id": self._item_id(block), "output_index": block.index}
         if block.kind != "tool":
-            place["content_index"] = 0
-        self._emit({"type": kind, **place, **fields})
+            reservation["content_index"] = 0
+        self._emit({"type": kind, **reservation, **fields})
 
     def _on_begin(self) -> None:
         for kind in ("response.created", "response.in_progress"):

@@ -1,0 +1,28 @@
+"""The ways in which a request, or one call to a server, can fail."""
+
+from typing import Any
+
+
+class RequestError(Exception):
+    """Ends a request, with a message for its client. Each dialect gives it its own form."""
+
+    def __init__(self, status: int, code: str, message: str, param: str | None = None) -> None:
+        super().__init__(message)
+        self.status, self.code, self.message, self.param = status, code, message, param
+
+    def in_openai_form(self) -> dict[str, Any]:
+        kind = "server_error" if self.status >= 500 else "invalid_request_error"
+        report = {"message": self.message, "type": kind, "param": self.param, "code": self.code}
+        return {"error": report}
+
+
+class CallError(Exception):
+    """One server failed; another may succeed."""
+
+
+class UnreachableError(CallError):
+    """The server certainly never saw the request."""
+
+
+class SilenceError(CallError):
+    """The server kept its connection open, but sent nothing for too long."""

@@ -1,0 +1,318 @@
+"""HTTP/1.1 towards clients, parsed by httptools.
+
+A request's body is read only once its handler wants it, so waiting requests stay in the
+kernel's buffers. Writes never block: a handler asks whether its client is behind.
+"""
+
+import asyncio
+import fcntl
+import sys
+import termios
+import time
+from collections import deque
+from collections.abc import Callable, Coroutine
+from http import HTTPStatus
+from typing import Any, cast
+
+import orjson
+from httptools import HttpParserError, HttpParserUpgrade, HttpRequestParser, parse_url
+
+from ascend_runtime.http.bulk import LARGE_BYTES, BulkScheduler
+from ascend_runtime.http.errors import RequestError
+
+Handler = Callable[["Request"], Coroutine[Any, Any, None]]
+
+_LONGEST_HEAD = 65536
+# Reads are this small until a handler wants the body.
+_FIRST_READ_BYTES, _READ_BYTES = 16384, 262144
+_IDLE_SECONDS = 3600
+# Closing on a client that is still sending would reset the connection, and lose the refusal.
+_DISCARD_SECONDS = 10
+_STATUS_LINES = {s.value: f"HTTP/1.1 {s.value} {s.phrase}\r\n".encode() for s in HTTPStatus}
+
+
+class Request:
+    """One request, and the means to answer it."""
+
+    def __init__(self, client: "Client") -> None:
+        self.client = client
+        self.method = self.target = self.path = b""
+        # Names are in lower case.
+        self.headers: dict[bytes, bytes] = {}
+        self.body = bytearray()
+        self.complete = self.wanted = self.started = self.answered = False
+        self.keep_alive = self.takes_chunks = True
+        self._arrival: asyncio.Future[None] | None = None
+
+    async def more_body(self) -> None:
+        """Wait until more of the body has arrived."""
+        if not self.wanted:
+            self.wanted = True
+            if self.headers.get(b"expect", b"").lower() == b"100-continue":
+                self.client.write(b"HTTP/1.1 100 Continue\r\n\r\n")
+            self.client.adjust_reading()
+        self._arrival = asyncio.get_running_loop().create_future()
+        await self._arrival
+
+    def note_arrival(self) -> None:
+        if self._arrival and not self._arrival.done():
+            self._arrival.set_result(None)
+
+    def respond(self, status: int, header_lines: bytes, body: bytes) -> None:
+        """Send a whole response."""
+        head = self._head(status, b"%bContent-Length: %d\r\n" % (header_lines, len(body)))
+        self.answered = True
+        self.client.write(head if self.method == b"HEAD" else head + body)
+
+    def stream(self, header_lines: bytes, data: bytes, last: bool) -> None:
+        """Send the next part of a response with status 200. The first call sends its headers."""
+        if self.takes_chunks:
+            data = b"%x\r\n%b\r\n" % (len(data), data) if data else b""
+            if last:
+                data += b"0\r\n\r\n"
+        if not self.started:
+            framing = b"Transfer-Encoding: chunked\r\n" if self.takes_chunks else b""
+            data = self._head(200, header_lines + framing) + data
+        self.answered = last
+        self.client.write(data)
+
+    def _head(self, status: int, header_lines: bytes) -> bytes:
+        self.started = True
+        self.keep_alive = self.keep_alive and self.complete and not self.client.server.stopping
+        status_line = _STATUS_LINES.get(status) or b"HTTP/1.1 %d Error\r\n" % status
+        ending = b"\r\n" if self.keep_alive else b"Connection: close\r\n\r\n"
+        return status_line + header_lines + ending
+
+
+class Server:
+    """What all client connections share."""
+
+    def __init__(self, handler: Handler, bulk: BulkScheduler, timeout_seconds: float) -> None:
+        self.handler, self.bulk, self.timeout_seconds = handler, bulk, timeout_seconds
+        # Once set, each response closes its connection, so the next goes to another replica.
+        self.stopping = False
+        self.clients: set[Client] = set()
+        self.read_buffer = memoryview(bytearray(_READ_BYTES))
+        self.first_read_buffer = self.read_buffer[:_FIRST_READ_BYTES]
+
+    def accept(self) -> "Client":
+        return Client(self)
+
+    async def close_idle_clients(self) -> None:
+        """Run for ever, and close connections on which no request arrives in time."""
+        while True:
+            await asyncio.sleep(min(self.timeout_seconds, 5))
+            now = time.monotonic()
+            for client in [client for client in self.clients if client.deadline < now]:
+                client.close()
+
+    async def close(self) -> None:
+        """Close all connections, and give their last bytes a moment to leave."""
+        for client in list(self.clients):
+            client.close()
+        deadline = time.monotonic() + 1
+        while self.clients and time.monotonic() < deadline:
+            await asyncio.sleep(0.005)
+
+
+class Client(asyncio.BufferedProtocol):
+    """One client's connection. Its requests are handled in order, and cancelled if it leaves."""
+
+    def __init__(self, server: Server) -> None:
+        self.server = server
+        self.deadline = time.monotonic() + server.timeout_seconds
+        self.is_behind = self.has_stalled = False
+        self._loop = asyncio.get_running_loop()
+        self._parser = HttpRequestParser(self)
+        self._incoming: Request | None = None
+        self._in_head = True
+        # Bytes read since the last of a body. The parser keeps an unfinished header or trailer.
+        self._head_bytes = 0
+        # The first is being handled.
+        self._requests: deque[Request] = deque()
+        self._task: asyncio.Task[None] | None = None
+        self._reading, self._waits_for_turn, self._closing = True, False, False
+        self._written = 0
+        self._on_caught_up: list[Callable[[], object]] = []
+        self._stall_timer: asyncio.TimerHandle | None = None
+
+    def write(self, data: bytes) -> None:
+        if not self._transport.is_closing():
+            self._written += len(data)
+            self._transport.write(data)
+
+    def when_caught_up(self, callback: Callable[[], object]) -> None:
+        """Call this once a client that `is_behind` has taken what was written, or has left."""
+        self._on_caught_up.append(callback)
+
+    async def catch_up(self) -> None:
+        if self.is_behind:
+            caught_up = asyncio.Event()
+            self.when_caught_up(caught_up.set)
+            await caught_up.wait()
+
+    def close(self) -> None:
+        if not self._transport.is_closing():
+            if self._transport.get_write_buffer_size() and not self._stall_timer:
+                self._watch_for_stall(-1)
+            self._transport.close()
+
+    def adjust_reading(self) -> None:
+        """Read unless what arrives would only pile up."""
+        newest = self._requests[-1] if self._requests else None
+        piles_up = len(self._requests) > 1 or (
+            newest is not None
+            and not (newest.wanted or newest.complete)
+            and len(newest.body) >= _FIRST_READ_BYTES // 2
+        )
+        reading = not (piles_up or self._waits_for_turn)
+        if reading != self._reading and not self._transport.is_closing():
+            self._reading = reading
+            (self._transport.resume_reading if reading else self._transport.pause_reading)()
+
+    def _take_turn(self) -> None:
+        self._waits_for_turn = False
+        self.adjust_reading()
+
+    def _handle_next(self) -> None:
+        if self._requests and not self._task:
+            self.deadline = float("inf")
+            self._task = self._loop.create_task(self._handle(self._requests[0]))
+
+    async def _handle(self, request: Request) -> None:
+        try:
+            await self.server.handler(request)
+        finally:
+            self._task = None
+            self._requests.popleft()
+            request.body = bytearray()
+            if request.answered and request.keep_alive and not self._transport.is_closing():
+                self.deadline = time.monotonic() + _IDLE_SECONDS
+                self._handle_next()
+            else:
+                self._closing = True
+                self._requests.clear()
+                self.deadline = time.monotonic() + _DISCARD_SECONDS
+                if request.complete or not request.answered:
+                    self.close()
+            self.adjust_reading()
+
+    def _refuse(self, status: int, message: str) -> None:
+        if not self._requests or not self._requests[0].started:
+            refusal = Request(self)
+            error = RequestError(status, "invalid_http", message).in_openai_form()
+            refusal.respond(status, b"Content-Type: application/json\r\n", orjson.dumps(error))
+        self._requests = deque(list(self._requests)[: bool(self._task)])
+        self.close()
+
+    def _parse(self, data: memoryview) -> None:
+        try:
+            self._parser.feed_data(data)
+        except HttpParserUpgrade as upgrade:
+            # Java's client offers HTTP/2 so. The parser stops there, and would skip the body.
+            offer = cast(Request, self._incoming)
+            if offer.headers.pop(b"upgrade", None) is None:
+                return self._refuse(400, "This address is no proxy.")
+            lines = b"".join(b"%b: %b\r\n" % header for header in offer.headers.items())
+            head = b"%b %b HTTP/1.1\r\n%b\r\n" % (offer.method, offer.target, lines)
+            self._parser = HttpRequestParser(self)
+            self._parse(memoryview(head + data[upgrade.args[0] :]))
+        except HttpParserError as error:
+            self._refuse(400, f"The request is not valid HTTP/1.1: {error}.")
+
+    def _watch_for_stall(self, taken_before: int) -> None:
+        """A slow client may take as long as it needs, while it takes something."""
+        in_kernel = fcntl.ioctl(self._descriptor, termios.TIOCOUTQ, bytes(4))
+        unsent = self._transport.get_write_buffer_size() + int.from_bytes(in_kernel, sys.byteorder)
+        taken = self._written - unsent
+        if taken == taken_before:
+            self.has_stalled = True
+            self._transport.abort()
+        else:
+            seconds = self.server.timeout_seconds
+            self._stall_timer = self._loop.call_later(seconds, self._watch_for_stall, taken)
+
+    # Called by the event loop.
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        self._transport = cast(asyncio.Transport, transport)
+        self._descriptor = transport.get_extra_info("socket").fileno()
+        self.server.clients.add(self)
+
+    def connection_lost(self, error: Exception | None) -> None:
+        self.server.clients.discard(self)
+        if self._task:
+            self._task.cancel()
+        was_behind = self.is_behind
+        self.resume_writing()
+        self.is_behind = was_behind
+
+    def get_buffer(self, sizehint: int) -> memoryview:
+        request, server = self._incoming, self.server
+        in_body = request is not None and (request.wanted or self._closing)
+        return server.read_buffer if in_body else server.first_read_buffer
+
+    def buffer_updated(self, nbytes: int) -> None:
+        self._head_bytes += nbytes
+        self._parse(self.server.read_buffer[:nbytes])
+        if self._head_bytes > _LONGEST_HEAD:
+            self._refuse(431, f"Keep the request's headers within {_LONGEST_HEAD} bytes.")
+        if nbytes >= LARGE_BYTES:
+            self._waits_for_turn = True
+            self.server.bulk.call(self._take_turn)
+        self._handle_next()
+        self.adjust_reading()
+
+    def pause_writing(self) -> None:
+        self.is_behind = True
+        if not self._stall_timer:
+            self._watch_for_stall(-1)
+
+    def resume_writing(self) -> None:
+        self.is_behind = False
+        if self._stall_timer:
+            self._stall_timer.cancel()
+            self._stall_timer = None
+        while self._on_caught_up:
+            self._on_caught_up.pop()()
+
+    # Called by the parser.
+
+    def on_message_begin(self) -> None:
+        self._incoming = Request(self)
+        if not self._task:
+            self.deadline = time.monotonic() + self.server.timeout_seconds
+
+    def on_url(self, part: bytes) -> None:
+        cast(Request, self._incoming).target += part
+
+    def on_header(self, name: bytes, value: bytes) -> None:
+        # Trailers come this way too, and are not wanted.
+        if self._in_head and self._incoming:
+            self._incoming.headers[name.lower()] = value.rstrip()
+
+    def on_headers_complete(self) -> None:
+        request, parser = cast(Request, self._incoming), self._parser
+        request.method = parser.get_method()
+        if parser.should_upgrade():
+            return
+        self._in_head, self._head_bytes = False, 0
+        request.path = parse_url(request.target).path or b"/"
+        request.takes_chunks = parser.get_http_version() == "1.1"
+        request.keep_alive = request.takes_chunks and parser.should_keep_alive()
+        if not self._closing:
+            self._requests.append(request)
+
+    def on_body(self, data: bytes) -> None:
+        self._head_bytes = 0
+        if self._incoming and not self._closing:
+            self._incoming.body += data
+            self._incoming.note_arrival()
+
+    def on_message_complete(self) -> None:
+        if not self._in_head and self._incoming:
+            self._incoming.complete = True
+            self._incoming.note_arrival()
+            self._incoming, self._in_head, self._head_bytes = None, True, 0
+            if self._closing:
+                self.close()

@@ -1,0 +1,187 @@
+"""Generate one answer: prefill, then decode, and both again if it has to be resubmitted."""
+
+import logging
+from contextlib import closing
+from functools import partial
+
+import orjson
+
+from ascend_runtime.http.connection import Connection
+from ascend_runtime.kube import Object
+from ascend_runtime.router.dispatch.response import Response, Sink
+from ascend_runtime.router.dispatch.retries import Backend, Retries
+from ascend_runtime.router.errors import CannotContinueError, EngineRefusalError
+from ascend_runtime.router.fleet.balancer import Claim
+from ascend_runtime.router.fleet.ranks import Rank
+from ascend_runtime.router.protocol.answers import kv_transfer_params_of, parse_answer, parse_whole
+from ascend_runtime.router.protocol.inference import ASK_FOR_TRANSFER, Inference
+from ascend_runtime.router.protocol.usage import take_cache_counts
+from ascend_runtime.router.streams.continuation import Continuation
+from ascend_runtime.router.streams.plain_text import PlainText
+from ascend_runtime.router.streams.replay import Replay
+from ascend_runtime.router.streams.transcript import Transcript
+
+log = logging.getLogger(__name__)
+
+
+class Generation:
+    """Gets one complete answer from the engines. A stream's chunks go to `sink` as they come."""
+
+    def __init__(
+        self, backend: Backend, response: Response, inference: Inference, sink: Sink
+    ) -> None:
+        self._response, self._inference, self._sink = response, inference, sink
+        self._retries = Retries(backend, response)
+        self._transcript: Transcript | None = None
+        self._sink_changes_nothing = (
+            sink == response.send_chunks and not response.dialect.translates
+        )
+        # Of the first prefill: a later one would hit the cache that this one filled.
+        self._prefill_usage: Object | None = None
+        self._usage: Object | None = None
+        # Of the current submission.
+        self._unsent: list[Object] = []
+        self._awaited: tuple[Claim | None, Claim] | None = None
+
+    @property
+    def usage(self) -> Object:
+        """The answer's token counts, as far as they are known."""
+        if self._usage and (not self._transcript or self._transcript.done):
+            return self._usage
+        counted = self._transcript.counts() if self._transcript else {}
+        if self._prefill_usage is None:
+            return counted
+        return self._prefill_usage | {"completion_tokens": counted.get("completion_tokens", 0)}
+
+    async def run(self) -> Object | None:
+        """Returns the answer, unless it was streamed."""
+        return await self._retries.run(self._submit)
+
+    async def _submit(self) -> Object | None:
+        retries, inference = self._retries, self._inference
+        if reason := inference.why_no_transfer:
+            alone = retries.claim_alone(reason, inference.only_computes_prompts, inference.prompt)
+            return await self._resume_or_generate(None, alone)
+        prefill, decode = retries.claim_path(inference.prompt)
+        if prefill:
+            await retries.check_reachable(decode.rank)
+            if inference.fields.get("truncate_prompt_tokens") == -1:
+                await self._fix_truncation(prefill.rank, decode.rank)
+        return await self._resume_or_generate(prefill, decode)
+
+    async def _resume_or_generate(self, prefill: Claim | None, decode: Claim) -> Object | None:
+        inference, transcript = self._inference, self._transcript
+        if not inference.streamed:
+            return await self._generate(inference, prefill, decode)
+        if transcript is None or not self._retries.has_output:
+            continuable = inference.continuable and not inference.why_no_transfer
+            self._transcript = transcript = (Continuation if continuable else Replay)(inference)
+            return await self._generate(transcript.request, prefill, decode)
+        transcript.begin_again()
+        if isinstance(transcript, Continuation):
+            try:
+                rest = await transcript.next_request(
+                    partial(self._detokenize, decode.rank),
+                    partial(self._fetch_prompt_ids, (prefill or decode).rank),
+                )
+                return await self._generate(rest, prefill, decode)
+            except (CannotContinueError, EngineRefusalError) as error:
+                # Prefill refuses a prompt that has outgrown `prefill.maxLength`.
+                cause = "an engine refused it" if isinstance(error, EngineRefusalError) else error
+                log.info("A stream is replayed, since it cannot be continued: %s", cause)
+                self._transcript = transcript = transcript.as_replay()
+                transcript.begin_again()
+        return await self._generate(transcript.request, prefill, decode)
+
+    async def _generate(
+        self, request: Inference, prefill: Claim | None, decode: Claim
+    ) -> Object | None:
+        retries = self._retries
+        if prefill:
+            body = request.for_one_token().body(ASK_FOR_TRANSFER)
+            answer = parse_answer(await retries.fetch(prefill.rank, request.path, body))
+            transfer = kv_transfer_params_of(answer)
+            if self._prefill_usage is None:
+                self._prefill_usage = answer.get("usage") or {}
+            # It may echo the prompt, and this frame lives as long as the stream.
+            del answer
+            prefill.lighten_to(0)
+            if not request.streamed:
+                self._response.leave_queue()
+            reply = await retries.call_decode(decode, request.path, request.body(transfer))
+        else:
+            reply = await retries.call(decode.rank, request.path, request.body())
+        with closing(reply):
+            if self._transcript:
+                self._unsent, self._awaited = [], (prefill, decode)
+                plain = PlainText(self._transcript)
+                try:
+                    await reply.stream_to(partial(self._relay_data, reply, self._transcript, plain))
+                finally:
+                    plain.flush()
+                return None
+            answer = parse_whole(await reply.read_all())
+        self._note_usage(answer)
+        return answer
+
+    def _relay_data(
+        self, reply: Connection, transcript: Transcript, plain: PlainText, data: bytes
+    ) -> bool:
+        request = self._response.request
+        if self._sink_changes_nothing and not self._awaited:
+            events, data = plain.pass_on(data)
+            if events:
+                request.stream(b"", events, False)
+        if data:
+            self._relay_chunks(transcript, data)
+        if request.client.is_behind and not transcript.done:
+            reply.hold()
+            request.client.when_caught_up(reply.resume)
+        return transcript.done
+
+    def _relay_chunks(self, transcript: Transcript, data: bytes) -> None:
+        chunks = self._unsent
+        try:
+            transcript.feed(data, chunks)
+        except Exception:
+            # The transcript counts these as sent. Before the first output it is begun anew.
+            if chunks and self._retries.has_output:
+                self._sink(chunks, False)
+            raise
+        # A chat's opening event comes even if the KV pull fails, so it waits for a token.
+        if not transcript.done and not (chunks and transcript.tokens):
+            return
+        if self._awaited:
+            (prefill, decode), self._awaited = self._awaited, None
+            self._retries.has_output = True
+            decode.lighten_to(1)
+            if prefill:
+                prefill.release()
+        if transcript.done and chunks:
+            self._note_usage(chunks[-1])
+        self._unsent = []
+        self._sink(chunks, transcript.done)
+
+    def _note_usage(self, answer: Object) -> None:
+        self._usage = answer.get("usage")
+        if self._usage and self._prefill_usage is not None:
+            take_cache_counts(self._usage, self._prefill_usage)
+
+    async def _fix_truncation(self, prefill: Rank, decode: Rank) -> None:
+        """-1 keeps what fits beside `max_tokens`, so prefill would keep more than decode."""
+        rooms = []
+        for rank, output_tokens in ((prefill, 1), (decode, self._inference.max_tokens or 1)):
+            models = parse_answer(await self._retries.fetch(rank, "/v1/models"))
+            rooms.append(models["data"][0]["max_model_len"] - output_tokens)
+        self._inference = self._inference.changed({"truncate_prompt_tokens": max(min(rooms), 1)})
+
+    async def _detokenize(self, rank: Rank, token_ids: list[int]) -> str:
+        body = [orjson.dumps({"tokens": token_ids})]
+        text: str = parse_answer(await self._retries.fetch(rank, "/detokenize", body))["prompt"]
+        return text
+
+    async def _fetch_prompt_ids(self, rank: Rank) -> list[int]:
+        """`/tokenize` takes fewer fields than a chat, so only the real route gives the same ids."""
+        request = self._inference.for_one_token().changed({"return_token_ids": True})
+        answer = parse_whole(await self._retries.fetch(rank, request.path, request.body()))
+        return answer.get("prompt_token_ids") or answer["choices"][0].get("prompt_token_ids") or []

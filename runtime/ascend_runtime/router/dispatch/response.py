@@ -1,0 +1,97 @@
+"""Write an answer to its client, in the client's dialect, and time it."""
+
+import time
+from typing import Protocol
+
+import orjson
+
+from ascend_runtime.http.errors import RequestError
+from ascend_runtime.http.server import Request
+from ascend_runtime.kube import Object
+from ascend_runtime.router.dialects.openai import Dialect
+from ascend_runtime.router.telemetry.access_log import Record
+from ascend_runtime.router.telemetry.metrics import Metrics
+
+_JSON = b"Content-Type: application/json\r\n"
+_EVENTS = (
+    b"Content-Type: text/event-stream; charset=utf-8\r\n"
+    b"Cache-Control: no-cache\r\nX-Accel-Buffering: no\r\n"
+)
+_ERROR_HEADERS = {
+    401: b"WWW-Authenticate: Bearer\r\n",
+    **dict.fromkeys((429, 502, 503), b"Retry-After: 1\r\n"),
+}
+
+
+class Sink(Protocol):
+    """Takes a stream's next chunks, in the form of vLLM's chat or completion API."""
+
+    def __call__(self, chunks: list[Object], last: bool, /) -> None: ...
+
+
+class Response:
+    """One request's side towards its client."""
+
+    def __init__(
+        self, request: Request, dialect: Dialect, record: Record, metrics: Metrics
+    ) -> None:
+        self.request, self.client = request, request.client
+        self.dialect, self.record = dialect, record
+        # Header lines for each call to an engine.
+        self.forwarded_headers = b""
+        self._metrics = metrics
+        self._headers = b""
+        self._queued = False
+
+    def add_header(self, name: str, value: str) -> bool:
+        """Add a header to the response, and say whether it is new."""
+        line = f"{name}: {value}\r\n".encode()
+        is_new = line not in self._headers
+        if is_new:
+            self._headers += line
+        return is_new
+
+    def enter_queue(self) -> None:
+        self._queued = True
+        self._metrics.queue_depth += 1
+
+    def leave_queue(self) -> None:
+        if self._queued:
+            self._queued = False
+            self._metrics.queue_depth -= 1
+
+    def send_answer(self, answer: Object) -> None:
+        """Send an engine's unstreamed answer, translated."""
+        self.send_body(orjson.dumps(self.dialect.answer(answer)))
+
+    def send_body(self, body: bytes, header_lines: bytes = _JSON) -> None:
+        self.request.respond(200, self._headers + header_lines, body)
+
+    def send_chunks(self, chunks: list[Object], last: bool) -> None:
+        """Send the next chunks of a stream, translated. This is the outermost `Sink`."""
+        events = self.dialect.events(chunks)
+        if last:
+            events += self.dialect.end()
+        if self.request.started:
+            return self.request.stream(b"", events, last)
+        self.request.stream(self._headers + _EVENTS, events, last)
+        self.record.first_token = time.monotonic()
+        self.leave_queue()
+        self._metrics.time_to_first_token.observe(self.record.first_token - self.record.began)
+
+    def send_error(self, error: RequestError) -> None:
+        """End the response with an error: as its status if that is still open, or as an event."""
+        self.record.status, self.record.error = error.status, error.code
+        if self.request.answered:
+            return None
+        if self.request.started:
+            return self.request.stream(b"", self.dialect.error_event(error), last=True)
+        headers = self._headers + _JSON + _ERROR_HEADERS.get(error.status, b"")
+        self.request.respond(error.status, headers, orjson.dumps(self.dialect.error(error)))
+
+    def record_pace(self, choices: int) -> None:
+        """Observe the time for each token of a stream that has ended well."""
+        tokens = (self.record.usage.get("completion_tokens") or 0) // choices
+        if self.record.first_token and tokens > 1:
+            seconds = time.monotonic() - self.record.first_token
+            self._metrics.time_per_token.observe(seconds / (tokens - 1))

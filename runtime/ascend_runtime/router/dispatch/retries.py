@@ -1,0 +1,226 @@
+"""Find ranks for a request, call them, and try again when they fail."""
+
+import asyncio
+import logging
+import time
+from collections.abc import Awaitable, Callable, Sequence
+from contextlib import closing, suppress
+from dataclasses import dataclass
+from typing import TypeVar
+
+from ascend_runtime.http.client import JSON, HttpClient
+from ascend_runtime.http.connection import Connection
+from ascend_runtime.http.errors import CallError, RequestError, SilenceError, UnreachableError
+from ascend_runtime.router.dispatch.response import Response
+from ascend_runtime.router.errors import EngineRefusalError, RecomputeRequestedError
+from ascend_runtime.router.fleet.balancer import Balancer, Claim, suspect
+from ascend_runtime.router.fleet.ranks import Fleet, Rank
+from ascend_runtime.router.protocol.answers import failure_of
+from ascend_runtime.router.settings import Settings, limit_field
+from ascend_runtime.router.telemetry.metrics import Metrics
+
+_Result = TypeVar("_Result")
+
+# A dead engine's pod stays ready for a few seconds. A request that may wait tries it this often.
+_RETRY_SECONDS = 0.5
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Backend:
+    """What all requests share."""
+
+    settings: Settings
+    fleet: Fleet
+    balancer: Balancer
+    engines: HttpClient
+    metrics: Metrics
+
+
+class _NoEngineError(Exception):
+    """No routable ranks can serve the request now."""
+
+
+class Retries:
+    """The ranks, failures and waiting time of one answer."""
+
+    def __init__(self, backend: Backend, response: Response) -> None:
+        # Set once the client has part of the answer. From then on, a retry is a move.
+        self.has_output = False
+        self._backend, self._response, self._record = backend, response, response.record
+        self._failed: list[Rank] = []
+        self._claims: list[Claim] = []
+        self._attempts = self._moves = self._recomputes = 0
+        self._may_wait = backend.settings.queue_seconds - response.record.queue_seconds
+        self._calling: Rank
+
+    async def run(self, submit: Callable[[], Awaitable[_Result]]) -> _Result:
+        """Call `submit` until it succeeds, or a limit is reached. It claims its own ranks."""
+        while True:
+            pause = 0.0
+            try:
+                return await submit()
+            except _NoEngineError:
+                if self._may_wait <= 0:
+                    raise self._no_engine() from None
+                pause = self._may_wait
+            except CallError as error:
+                pause = self._note_failure(error)
+            except RecomputeRequestedError:
+                self._note_recompute()
+            finally:
+                while self._claims:
+                    self._claims.pop().release()
+            if pause:
+                await self._wait_for_change(min(pause, self._may_wait))
+
+    def claim_path(self, prompt: bytes) -> tuple[Claim | None, Claim]:
+        """Claim prefill, if the service has it, and decode, which then cannot finish draining."""
+        path = self._backend.balancer.claim_path(prompt, self._failed, self._record.model)
+        if path is None:
+            raise _NoEngineError
+        self._claims += filter(None, path)
+        return path
+
+    def claim_any(self) -> Claim:
+        """Claim a rank for a call that runs no model."""
+        return self._claim_one(self._ranks("decode") or self._ranks("prefill"))
+
+    def claim_alone(self, reason: str, only_prompts: bool, prompt: bytes = b"") -> Claim:
+        """Claim a rank that can serve the whole request, with no KV transfer.
+
+        Prefill never takes a decode step, and decode computes a prompt only if it is able to.
+        """
+        decoders = self._ranks("decode")
+        if serving_both := [rank for rank in decoders if rank.pairing is None]:
+            return self._claim_one(serving_both, prompt)
+        able = [rank for rank in decoders if not rank.flags.obstacle_to(reason)]
+        if decoders and not able and not only_prompts:
+            message = (
+                f"This request ({reason}) cannot go through prefill, and decode cannot serve it "
+                f"alone with `{decoders[0].flags.obstacle_to(reason)}`. Change that setting in "
+                "`decode.args`, or use a service without a prefill role."
+            )
+            raise RequestError(400, "needs_decode_alone", message)
+        claim = self._claim_one((only_prompts and self._ranks("prefill")) or able, prompt)
+        if self._response.add_header(f"X-AIS-{claim.rank.role.title()}-Alone", reason):
+            self._backend.metrics.served_alone[claim.rank.role].labels(reason).inc()
+        return claim
+
+    async def check_reachable(self, rank: Rank) -> None:
+        """Try a rank that has just failed, before prefill computes and holds a cache for it."""
+        if rank.suspect_until > time.monotonic():
+            self._calling = rank
+            (await self._backend.engines.connect(rank)).abort()
+
+    async def call(
+        self, rank: Rank, path: str, body: Sequence[bytes] = (), content_type: bytes = JSON
+    ) -> Connection:
+        """Call a rank, and raise unless its status is 200. The caller reads, then closes."""
+        self._calling = rank
+        self._record.ranks[rank] = None
+        headers = self._response.forwarded_headers
+        reply = await self._backend.engines.call(rank, path, body, headers, content_type)
+        if reply.status != 200:
+            with closing(reply):
+                failure = failure_of(reply.status, await reply.read_all())
+            # An unknown model's 404 has an error report, and an unknown route's has none.
+            if (
+                isinstance(failure, EngineRefusalError)
+                and reply.status == 404
+                and not failure.report
+            ):
+                message = f"This service's model does not serve {self._record.route}."
+                raise RequestError(404, "unsupported_route", message)
+            raise failure
+        return reply
+
+    async def fetch(self, rank: Rank, path: str, body: Sequence[bytes] = ()) -> bytes:
+        with closing(await self.call(rank, path, body)) as reply:
+            return await reply.read_all()
+
+    async def call_decode(self, decode: Claim, path: str, body: Sequence[bytes]) -> Connection:
+        """Call decode with a KV transfer, or any rank in its place that can pull the same KV."""
+        while True:
+            try:
+                return await self.call(decode.rank, path, body)
+            except UnreachableError as error:
+                # The KV is untouched, and prefill would hold it for minutes if nobody pulled it.
+                tried = [*self._failed, decode.rank]
+                if not self._backend.balancer.move(decode, tried, self._record.model):
+                    raise
+                self._note_failure(error)
+
+    def _ranks(self, role: str) -> list[Rank]:
+        ranks = self._backend.fleet.routable_ranks(role)
+        return self._backend.balancer.serving(ranks, self._record.model)
+
+    def _claim_one(self, ranks: list[Rank], prompt: bytes = b"") -> Claim:
+        if not ranks:
+            raise _NoEngineError
+        claim = self._backend.balancer.claim_one(ranks, self._failed, prompt)
+        self._claims.append(claim)
+        return claim
+
+    def _note_failure(self, error: CallError) -> float:
+        """Raise unless the request may be tried again. Returns the seconds to wait before that."""
+        rank, settings = self._calling, self._backend.settings
+        log.warning("A call to %s failed: %s", rank, error)
+        self._backend.metrics.engine_failures.labels(rank.role).inc()
+        suspect(rank)
+        is_repeat = rank in self._failed
+        if not is_repeat:
+            self._failed.append(rank)
+        if isinstance(error, UnreachableError):
+            if self._may_wait > 0:
+                return _RETRY_SECONDS if is_repeat else 0
+        elif self.has_output and rank.role != "prefill":
+            if self._moves >= settings.max_moves:
+                raise self._engine_failed(error, "max_moves") from None
+            self._moves += 1
+            self._record.moves += 1
+            self._backend.metrics.moves.inc()
+            self._attempts, self._may_wait = 0, settings.queue_seconds
+            return 0
+        self._attempts += 1
+        if self._attempts >= settings.attempts:
+            raise self._engine_failed(error, "attempts") from None
+        return 0
+
+    def _note_recompute(self) -> None:
+        self._recomputes += 1
+        if self._recomputes > self._backend.settings.max_recomputes:
+            message = (
+                f"Decode ran out of KV cache for this request {self._recomputes} times. Retry "
+                f"under less load, add decode replicas, or raise {limit_field('max_recomputes')}."
+            )
+            raise RequestError(503, "kv_cache_exhausted", message) from None
+        self._record.recomputes += 1
+        self._backend.metrics.recomputes.inc()
+
+    async def _wait_for_change(self, seconds: float) -> None:
+        began = time.monotonic()
+        with suppress(TimeoutError):
+            async with asyncio.timeout(seconds):
+                await self._backend.fleet.changed.wait()
+        waited = time.monotonic() - began
+        self._may_wait -= waited
+        self._record.queue_seconds = max(
+            self._record.queue_seconds, self._backend.settings.queue_seconds - self._may_wait
+        )
+
+    def _engine_failed(self, error: CallError, setting: str) -> RequestError:
+        what = error if isinstance(error, SilenceError) else "the router's log has the cause"
+        message = (
+            f"Instance {self._calling.instance[0]} failed: {what}. "
+            f"The request has reached {limit_field(setting)}. Retry."
+        )
+        return RequestError(502, "engine_failed", message)
+
+    def _no_engine(self) -> RequestError:
+        message = (
+            "No ready instances can serve this request. Retry, check the service's status, "
+            f"or let requests wait with {limit_field('queue_seconds')}."
+        )
+        return RequestError(503, "no_ready_engine", message)

@@ -1,0 +1,1 @@
+"""The ranks that take requests, and the choice among them."""

@@ -1,0 +1,185 @@
+"""The port for clients: each request's route, key, place in the queue and body."""
+
+import asyncio
+import logging
+import os
+import re
+import time
+
+from ascend_runtime.http.bulk import LARGE_BYTES, BulkScheduler
+from ascend_runtime.http.errors import RequestError
+from ascend_runtime.http.server import Request
+from ascend_runtime.kube import Object
+from ascend_runtime.router.dialects.openai import Dialect
+from ascend_runtime.router.dispatch.fan_out import generate
+from ascend_runtime.router.dispatch.one_rank import OneRankCall
+from ascend_runtime.router.dispatch.response import Response
+from ascend_runtime.router.dispatch.retries import Backend
+from ascend_runtime.router.front.keys import ApiKeys
+from ascend_runtime.router.front.queue import Capacity, Reservation
+from ascend_runtime.router.protocol.forms import parse_form
+from ascend_runtime.router.protocol.json_body import parse_object, to_json
+from ascend_runtime.router.protocol.requests import inference_of, refuse_transfer_fields
+from ascend_runtime.router.routes import HEALTH, LISTING, ROUTES, Route, RouteKind
+from ascend_runtime.router.settings import limit_field
+from ascend_runtime.router.telemetry.access_log import AccessLog, Record
+
+_HEALTH = HEALTH.encode()
+_REQUEST_ID = re.compile(rb"[ -~]{1,512}")
+_TRACE_HEADERS = (b"traceparent", b"tracestate")
+_TRACE_VALUE = re.compile(rb"[\t -~]{1,16384}")
+
+log = logging.getLogger(__name__)
+
+
+def _identify(response: Response) -> None:
+    """Give the request its id, and choose the headers that engines get."""
+    headers = response.request.headers
+    given = headers.get(b"x-request-id")
+    is_valid = given and _REQUEST_ID.fullmatch(given)
+    request_id = given.decode() if given and is_valid else os.urandom(16).hex()
+    response.record.request_id = request_id
+    response.add_header("X-Request-Id", request_id)
+    if given and not is_valid:
+        message = "Keep header X-Request-Id to 512 printable ASCII characters."
+        raise RequestError(400, "invalid_header", message)
+    response.forwarded_headers = b"X-Request-Id: %b\r\n" % request_id.encode()
+    for name in _TRACE_HEADERS:
+        # As W3C Trace Context asks, a bad value is dropped and fails nothing.
+        if name in headers and _TRACE_VALUE.fullmatch(headers[name]):
+            response.forwarded_headers += b"%b: %b\r\n" % (name, headers[name])
+
+
+class RequestHandler:
+    """Handles each request from its headers to its line in the access log."""
+
+    def __init__(
+        self, backend: Backend, keys: ApiKeys, bulk: BulkScheduler, access: AccessLog
+    ) -> None:
+        self._backend, self._settings = backend, backend.settings
+        self._keys, self._bulk, self._access = keys, bulk, access
+        self._capacity = Capacity(backend.settings)
+        self._running: set[asyncio.Task[object] | None] = set()
+        self._interrupted = False
+
+    async def handle(self, request: Request) -> None:
+        if request.path == _HEALTH and request.method == b"GET":
+            return request.respond(200, b"", b"")
+        route, metrics = ROUTES.get(request.path), self._backend.metrics
+        record = Record(route.path if route else None)
+        response = Response(request, route.dialect() if route else Dialect(), record, metrics)
+        self._running.add(task := asyncio.current_task())
+        try:
+            _identify(response)
+            await self._answer(route, response)
+            record.status = 200
+        except RequestError as error:
+            response.send_error(error)
+        except asyncio.CancelledError:
+            if request.client.has_stalled:
+                record.status, record.error = 408, "client_stalled"
+            elif request.answered and not request.client.is_behind:
+                # The client left between the answer's last byte and the end of this task.
+                record.status = 200
+            elif self._interrupted:
+                message = "The router stopped before the answer was complete. Retry."
+                response.send_error(RequestError(503, "router_stopped", message))
+        except Exception:
+            log.exception("The router failed on request %s", record.request_id)
+            response.send_error(
+                RequestError(500, "router_failed", "The router failed; see its log.")
+            )
+        finally:
+            self._running.remove(task)
+            response.leave_queue()
+            metrics.requests.labels(record.status).inc()
+            self._access.add(record)
+
+    async def _answer(self, route: Route | None, response: Response) -> None:
+        request = response.request
+        if route is None or route.method != request.method:
+            status, code = (405, "method_not_allowed") if route else (404, "unknown_route")
+            raise RequestError(status, code, f"This service answers only {LISTING}.")
+        self._keys.check(request.headers)
+        if request.headers.get(b"content-encoding", b"identity") != b"identity":
+            message = "Send the body uncompressed, without a Content-Encoding header."
+            raise RequestError(415, "unsupported_encoding", message)
+        reservation = Reservation(int(request.headers.get(b"content-length", 0)))
+        self._check_size(reservation.body_bytes)
+        if route.kind is not RouteKind.ANY_RANK:
+            response.enter_queue()
+        try:
+            await self._capacity.enter(reservation)
+            response.record.queue_seconds = time.monotonic() - response.record.began
+            await self._read_body(request, reservation)
+            await self._dispatch(route, response)
+            response.leave_queue()
+            await request.client.catch_up()
+        finally:
+            self._capacity.leave(reservation)
+
+    async def _dispatch(self, route: Route, response: Response) -> None:
+        """No variable here keeps the parsed body, which is larger than the one that was sent."""
+        backend, request, path = self._backend, response.request, route.engine_path or route.path
+        if route.kind is RouteKind.GENERATION:
+            inference = inference_of(path, self._take_json(response), self._settings.max_choices)
+            await generate(backend, response, inference)
+        elif route.kind is RouteKind.AUDIO:
+            form = await parse_form(request.headers.get(b"content-type", b""), request.body)
+            request.body, response.record.model = bytearray(), form.model
+            call = OneRankCall(backend, response, path, form.pieces, form.content_type)
+            await call.run("audio", generates=True)
+        else:
+            body = [to_json(self._take_json(response))] if route.method == b"POST" else []
+            computes = "pooling" if route.kind is RouteKind.POOLING else None
+            await OneRankCall(backend, response, path, body).run(computes)
+
+    @staticmethod
+    def _take_json(response: Response) -> Object:
+        raw, response.request.body = response.request.body, bytearray()
+        body = parse_object(raw)
+        if isinstance(model := body.get("model"), str):
+            response.record.model = model
+        refuse_transfer_fields(body)
+        return response.dialect.request(body)
+
+    async def _read_body(self, request: Request, reservation: Reservation) -> None:
+        if not request.complete:
+            seconds = self._settings.client_timeout_seconds
+            try:
+                async with asyncio.timeout(seconds):
+                    while not request.complete:
+                        self._count_body(request, reservation)
+                        await request.more_body()
+            except TimeoutError:
+                message = (
+                    f"Send the whole body within {seconds:g} seconds, "
+                    f"or raise {limit_field('client_timeout_seconds')}."
+                )
+                raise RequestError(408, "body_timeout", message) from None
+        self._count_body(request, reservation)
+        if len(request.body) >= LARGE_BYTES:
+            await self._bulk.wait()
+
+    def _count_body(self, request: Request, reservation: Reservation) -> None:
+        self._check_size(len(request.body))
+        self._capacity.grow(reservation, len(request.body))
+
+    def _check_size(self, size: int) -> None:
+        if size > self._settings.max_body_bytes:
+            message = (
+                f"The body is over {self._settings.max_body_bytes} bytes. "
+                f"Send less, or raise {limit_field('max_body_bytes')}."
+            )
+            raise RequestError(413, "body_too_large", message)
+
+    def interrupt_all(self) -> None:
+        """End every running request with an error."""
+        self._interrupted = True
+        for task in filter(None, self._running):
+            log.warning("The time for draining is over: ending a request with an error")
+            task.cancel()
+
+    async def wait_until_idle(self) -> None:
+        while self._running:
+            await asyncio.sleep(0.02)

@@ -1,0 +1,1 @@
+"""vLLM's API as data: requests, answers, usage and forms."""

@@ -1,0 +1,1 @@
+"""Keep enough of a stream to resume it on another engine."""
