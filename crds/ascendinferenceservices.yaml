@@ -168,6 +168,16 @@ spec:
                     description: 'Where hub weights and compiled graphs are kept between starts. Default:
                       the pool''s modelCache. Without either, every pod downloads and compiles at each
                       start.'
+                  mediaHosts:
+                    description: Hosts inside the cluster or on a private network from which requests
+                      may name images, audio and video, as name or name:port. Public hosts need no entry.
+                      A change restarts no engine.
+                    items:
+                      maxLength: 253
+                      minLength: 1
+                      type: string
+                    maxItems: 64
+                    type: array
                 required:
                 - uri
                 type: object
@@ -570,6 +580,10 @@ spec:
                     type: object
                     description: The keys that clients may send, one on each line, as a bearer token or
                       in x-api-key. A change takes effect with no restart.
+                  allowAnonymous:
+                    default: false
+                    description: Let a router without apiKeySecret be reached from outside the cluster.
+                    type: boolean
                   limits:
                     properties:
                       maxRequests:

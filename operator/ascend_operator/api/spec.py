@@ -68,6 +68,9 @@ class ModelSource(Model):
     cache: ModelCache | None = None
     """Where hub weights and compiled graphs are kept between starts. Default: the pool's
     modelCache. Without either, every pod downloads and compiles at each start."""
+    media_hosts: Annotated[list[Name], Field(max_length=64)] = Field(default_factory=list)
+    """Hosts inside the cluster or on a private network from which requests may name images, audio
+    and video, as name or name:port. Public hosts need no entry. A change restarts no engine."""
 
 
 class Parallelism(Model):
@@ -208,6 +211,8 @@ class Router(Model):
     api_key_secret: SecretKey | None = None
     """The keys that clients may send, one on each line, as a bearer token or in x-api-key. A
     change takes effect with no restart."""
+    allow_anonymous: bool = False
+    """Let a router without apiKeySecret be reached from outside the cluster."""
     limits: RouterLimits = Field(default_factory=RouterLimits)
     """What one router accepts, and how long it waits."""
 

@@ -76,7 +76,7 @@ def _engine(spec: Spec, role: str, profile: EngineProfile) -> Object:
 
 def _model(service: str, spec: Spec) -> Object:
     model = spec.model
-    found = _non_default(model, "adapters") | {
+    found = _non_default(model, "adapters", "media_hosts") | {
         "servedName": model.served_name or service,
         "uri": _location(model.uri),
         "draftUri": _location(model.draft_uri),
@@ -147,6 +147,9 @@ class Identity:
             "router": _non_default(spec.router, "replicas"),
             "timeouts": {"drainSeconds": spec.timeouts.drain_seconds},
         }
+        if spec.model.media_hosts:
+            # Routers fetch the media, so this field replaces no engine.
+            router["model"] = {"mediaHosts": sorted(set(spec.model.media_hosts))}
         return cls(profile, default_image, image, roles, router)
 
     def has_model_of(self, spec: Spec) -> bool:
