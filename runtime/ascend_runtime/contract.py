@@ -21,6 +21,8 @@ EPOCH_LABEL: Final = f"{GROUP}/epoch"
 MEMBER_LABEL: Final = f"{GROUP}/member"
 # A hash of all that the instance's pods were made from.
 TEMPLATE_LABEL: Final = f"{GROUP}/template"
+# The ControllerRevision that the pod was made from. Pods that 0.1.0 started lack it.
+REVISION_LABEL: Final = f"{GROUP}/revision"
 # A prefill and a decode pod can exchange KV if this is equal. Absent without a prefill role.
 PAIRING_LABEL: Final = f"{GROUP}/pairing"
 # How many pods the instance has; it takes requests only when all are ready.

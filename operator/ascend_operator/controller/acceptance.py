@@ -172,7 +172,7 @@ async def decide(
     stored = service.revisions.get(revision.name_for(found.service))
     number = service.last_revision_number + 1
     if stored is None:
-        stored = revision.build(found.service, current)
+        stored = revision.build(found.service, current, service.revisions.values())
         item = objects.stored_revision(service.owner, stored, number)
         if annotations := _change_cause(service):
             item["metadata"]["annotations"] = annotations

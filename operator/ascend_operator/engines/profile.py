@@ -44,9 +44,32 @@ KV_FLAGS: Final = {
     "--default-chat-template-kwargs": KvFlag(),
     "--hf-overrides": KvFlag(),
     "--mm-processor-kwargs": KvFlag(),
+    "--mamba-cache-dtype": KvFlag("auto"),
+    "--mamba-ssm-cache-dtype": KvFlag("auto"),
+    "--kv-cache-dtype-skip-layers": KvFlag(),
+    "--disable-sliding-window": KvFlag(),
+    "--code-revision": KvFlag(),
+    "--hf-config-path": KvFlag(),
+    "--model-class-overrides": KvFlag(),
+    "--lora-target-modules": KvFlag(),
+    "--enable-tower-connector-lora": KvFlag(),
+    "--video-pruning-method": KvFlag(),
+    **dict.fromkeys(
+        (
+            *("--mamba-block-size", "--mamba-cache-mode", "--disable-hybrid-kv-cache-manager"),
+            *("--cp-kv-cache-interleave-size", "--dcp-kv-cache-interleave-size"),
+            *("--attention-backend", "--override-attention-dtype", "--calculate-kv-scales"),
+            *("--kv-sharing-fast-prefill", "--model-impl", "--quantization-config"),
+            *("--spec-method", "--spec-model", "--spec-tokens", "--engram-config"),
+        ),
+        KvFlag(must_match=False),
+    ),
 }
+# The keys of --additional-config that change the KV cache's layout.
+KV_OPTIONS: Final = ("enable_kvpp", "enable_sparse_li_c8", "enable_sparse_sfa_c8")
 
 # Flags that decide whether and how an engine takes a request, which prefill and decode both get.
+# A change to any of these also keeps old instances from new ones.
 REQUEST_FLAGS: Final = (
     *("--enable-auto-tool-choice", "--tool-call-parser", "--tool-parser-plugin"),
     *("--exclude-tools-when-tool-choice-none", "--reasoning-parser", "--reasoning-parser-plugin"),

@@ -12,7 +12,7 @@ from ascend_operator.api.spec import KvTransfer, Spec
 from ascend_operator.api.status import Controls
 from ascend_operator.engines import args, images
 from ascend_operator.engines.images import Image
-from ascend_operator.engines.profile import KV_FLAGS, EngineProfile
+from ascend_operator.engines.profile import KV_FLAGS, KV_OPTIONS, REQUEST_FLAGS, EngineProfile
 from ascend_operator.facts import location
 from ascend_operator.plan import layout, names
 
@@ -108,6 +108,14 @@ def _kv_transfer(spec: Spec) -> Object | None:
     }
 
 
+def _kv_settings(settings: Object) -> Object:
+    """The flags and options that decide a prompt's tokens, or their KV cache."""
+    found = {f: value for f, value in settings.items() if f in KV_FLAGS or f in REQUEST_FLAGS}
+    if isinstance(options := settings.get("--additional-config"), dict):
+        found |= {key: options[key] for key in KV_OPTIONS if key in options}
+    return found
+
+
 @dataclass(frozen=True)
 class Identity:
     """All that a service's pods are made from. Keys are the manifest's."""
@@ -194,10 +202,7 @@ class Identity:
                 {key: size for key, size in side.get("parallelism", {}).items() if key != "expert"}
                 for side in sides
             ],
-            [
-                {flag: value for flag, value in side["args"].items() if flag in KV_FLAGS}
-                for side in sides
-            ],
+            [_kv_settings(side["args"]) for side in sides],
         ]
 
     def revision_hash(self, waive: list[str]) -> str:

@@ -183,7 +183,7 @@ def instance(owner: Owner, template: Template, record: Instance) -> list[Object]
         member = int(metadata["labels"][contract.MEMBER_LABEL])
         name = names.pod(service, role, record.index, record.epoch, member)
         metadata["name"] = pod["spec"]["hostname"] = name
-        metadata["labels"] |= identity
+        metadata["labels"] |= identity | {contract.REVISION_LABEL: record.revision}
         if group:
             metadata["annotations"]["scheduling.k8s.io/group-name"] = group_name
         variables = {

@@ -1,5 +1,6 @@
 """An accepted spec, rendered and stored. Repair and scaling work from this alone."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Final, Self
 
@@ -173,18 +174,19 @@ def _pod_group(service: ResolvedService, members: list[layout.Member]) -> Object
     return {"metadata": metadata, "spec": spec}
 
 
-def _paired_on(asked: Identity, previous: Revision | None) -> str | None:
-    """A hash of the KV layout, which changes exactly when the layout does."""
+def _paired_on(asked: Identity, stored: Iterable[Revision]) -> str | None:
+    """A hash of the KV layout, which a stored revision shares exactly if it has that layout."""
     if asked.kv_layout is None:
         return None
+    # A stored hash may have been made from fewer flags than count today.
+    known = [(r.templates["decode"].load()["pairedOn"], r.identity().kv_layout) for r in stored]
+    for digest, kv_layout in known:
+        if kv_layout == asked.kv_layout:
+            return str(digest)
     fresh = names.digest(asked.kv_layout)
-    if previous is None:
-        return fresh
-    # The stored hash may have been made from fewer flags than count today.
-    stored: str | None = previous.templates["decode"].load()["pairedOn"]
-    if previous.identity().kv_layout == asked.kv_layout:
-        return stored
-    return names.digest([fresh]) if fresh == stored else fresh
+    while any(fresh == digest for digest, _ in known):
+        fresh = names.digest([fresh])
+    return fresh
 
 
 def _template(
@@ -214,10 +216,15 @@ def _template(
     return Template(digest, pairing, len(pods), orjson.dumps(body), download)
 
 
-def build(service: ResolvedService, previous: Revision | None = None) -> Revision:
-    """Render a service that has passed admission. It was resolved against `previous`."""
+def build(
+    service: ResolvedService, previous: Revision | None = None, others: Iterable[Revision] = ()
+) -> Revision:
+    """Render a service that has passed admission. It was resolved against `previous`.
+
+    Instances of the `others` may still run beside its own.
+    """
     spec, asked = service.spec, service.identity
-    paired_on = _paired_on(asked, previous)
+    paired_on = _paired_on(asked, [previous, *others] if previous else others)
     # An operator that is rolled back to an earlier release reads these objects.
     objects = router.objects(
         service.name, spec.router, spec.timeouts.drain_seconds, service.site, service.pool.name

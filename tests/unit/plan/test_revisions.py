@@ -15,7 +15,7 @@ from ascend_operator.plan import names, resolved
 from ascend_operator.plan.resolved import ResolvedService
 from ascend_operator.render import objects, revision
 from ascend_operator.render.merge import merge
-from ascend_runtime import pins
+from ascend_runtime import contract, pins
 
 # A service, its revision and its pods, as a cluster held them in format 1.
 STORED = json.loads(Path(__file__).with_name("format-1.json").read_text())
@@ -29,11 +29,11 @@ SPEC = {
 }
 
 
-def built(patch=None, site=None, previous=None):
+def built(patch=None, site=None, previous=None, others=()):
     spec = Spec.model_validate(merge(SPEC, patch or {}))
     running = previous and previous.identity()
     return revision.build(
-        ResolvedService.of("chat", spec, site or FIRST_SITE, None, running), previous
+        ResolvedService.of("chat", spec, site or FIRST_SITE, None, running), previous, others
     )
 
 
@@ -125,6 +125,8 @@ def test_format_1_opens_whole_and_gives_the_same_pods():
         for r in status.instances
         for pod in objects.instance(owner, opened.templates[r.role], r)
     ]
+    for pod in pods:
+        assert pod["metadata"]["labels"].pop(contract.REVISION_LABEL) == status.revision
     assert {pod["metadata"]["name"]: pod["metadata"]["labels"] for pod in pods} == STORED[
         "podLabels"
     ]
@@ -143,8 +145,23 @@ def pairing(made):
     return made.templates["decode"].pairing
 
 
-@pytest.mark.parametrize("flag", profile.KV_FLAGS)
+@pytest.mark.parametrize("flag", [*profile.KV_FLAGS, *profile.REQUEST_FLAGS])
 def test_changing_a_kv_flag_on_both_roles_keeps_old_and_new_instances_apart(flag):
+    first = built(with_flag(f"{flag}=1"))
+    assert pairing(built(with_flag(), previous=first)) != pairing(first)
+
+
+@pytest.mark.parametrize(
+    "flag",
+    [
+        "--tokenizer-revision",
+        "--lora-modules",
+        "--chat-template-content-format",
+        "--mamba-ssm-cache-dtype",
+        "--additional-config.enable_sparse_sfa_c8",
+    ],
+)
+def test_instances_that_would_tokenise_adapt_or_cache_differently_never_pair(flag):
     first = built(with_flag(f"{flag}=1"))
     assert pairing(built(with_flag(f"{flag}=2"), previous=first)) != pairing(first)
 
@@ -160,6 +177,9 @@ def test_a_pairing_stored_before_a_flag_counted_lasts_until_that_flag_changes(mo
     # Without the flag, today's hash would be the very one that was stored with it.
     assert pairing(built(with_flag())) == pairing(first)
     assert pairing(built(with_flag(), previous=edited)) != pairing(first)
+    # Its instances may outlast an edit in between.
+    between = built(with_flag(f"{flag}={{}}"), previous=first)
+    assert pairing(built(with_flag(), previous=between, others=[first])) != pairing(first)
 
 
 def test_an_edit_is_hashed_with_the_stored_profile_until_the_image_changes(monkeypatch):
