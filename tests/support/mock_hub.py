@@ -13,14 +13,19 @@ from urllib.parse import parse_qs, unquote, urlsplit
 
 from ascend_sandbox.cluster import relay
 
-# Every repository has this commit, so the cache gives all their folders the same name.
+# Every repository starts at this commit, so the cache gives all their folders the same name.
 COMMIT = "c0" * 20
 _ROUTE = re.compile(r"/(?:api/models/|api/v1/models/)?([^/]+/[^/]+)(?:/(.*))?")
 
 
 class Hub:
     def __init__(self):
-        self.repositories = {}
+        # Each repository's latest files and commit, and the files of its earlier commits.
+        self.repositories, self.heads, self.history = {}, {}, {}
+        # A sparse mirror lists no hashes. It can be made to answer one HEAD request with 429.
+        self.is_sparse, self.busy_once_at, self.asked_about = False, None, []
+        # By name, what the listing claims in place of a file's size.
+        self.sizes = {}
         # The downloads that began, by repository and file.
         self.fetched = Counter()
         self.token, self.is_gated, self.is_down = None, False, False
@@ -31,6 +36,16 @@ class Hub:
     def publish(self, repository, folder):
         self.repositories[repository] = {file.name: file.read_bytes() for file in folder.iterdir()}
 
+    def push(self, repository, commit, files):
+        """Move every branch of the repository."""
+        self.history[repository, self.heads.get(repository, COMMIT)] = self.repositories[repository]
+        self.heads[repository], self.repositories[repository] = commit, files
+
+    def at(self, repository, revision):
+        if (repository, revision) in self.history:
+            return revision, self.history[repository, revision]
+        return self.heads.get(repository, COMMIT), self.repositories.get(repository)
+
     def hold(self, name):
         self.held, self.release = name, threading.Event()
 
@@ -38,10 +53,30 @@ class Hub:
         return {(repository, name): 1 for name in self.repositories[repository]}
 
 
-def _listing(repository, files, route):
+def _sibling(hub, name, data):
+    found = {"rfilename": name, "size": hub.sizes.get(name, len(data))}
+    if not hub.is_sparse:
+        found["blobId"] = hashlib.sha1(b"blob %d\0%s" % (len(data), data)).hexdigest()
+    if not hub.is_sparse and _is_in_lfs(name):
+        found["lfs"] = {"size": found["size"], "sha256": _etag(name, data), "pointerSize": 134}
+    return found
+
+
+def _is_in_lfs(name):
+    return name.endswith(".safetensors")
+
+
+def _etag(name, data):
+    """Hugging Face gives a SHA-256 only for the files that are in Git LFS."""
+    return (hashlib.sha256 if _is_in_lfs(name) else hashlib.sha1)(data).hexdigest()
+
+
+def _listing(hub, repository, commit, files, route):
+    if route == "commits":
+        return {"Code": 200, "Data": {"Commit": [{"Id": commit}]}}
     if route != "repo/files":
-        siblings = [{"rfilename": name, "size": len(data)} for name, data in files.items()]
-        return {"id": repository, "sha": COMMIT, "siblings": siblings}
+        siblings = [_sibling(hub, name, data) for name, data in files.items()]
+        return {"id": repository, "sha": commit, "siblings": siblings}
     listed = [
         {"Path": name, "Size": len(data), "Sha256": hashlib.sha256(data).hexdigest()}
         for name, data in files.items()
@@ -52,19 +87,18 @@ def _listing(repository, files, route):
 class _Handler(BaseHTTPRequestHandler):
     def _head(self, status, length=0, **headers):
         self.send_response(status)
-        for name, value in {"Content-Length": length, "X-Repo-Commit": COMMIT, **headers}.items():
+        for name, value in {"Content-Length": length, **headers}.items():
             self.send_header(name.replace("_", "-"), value)
         self.end_headers()
 
-    def _file(self, hub, repository, name):
-        data = hub.repositories[repository][name]
+    def _file(self, hub, repository, commit, name, data):
         start = int(re.search(r"\d+", self.headers.get("Range", "0"))[0])
-        headers = {"ETag": f'"{hashlib.sha256(data).hexdigest()}"'}
+        headers = {"ETag": f'"{_etag(name, data)}"', "X-Repo-Commit": commit}
         if start:
             headers["Content-Range"] = f"bytes {start}-{len(data) - 1}/{len(data)}"
         self._head(206 if start else 200, len(data) - start, **headers)
         if self.command == "HEAD":
-            return
+            return hub.asked_about.append(name)
         hub.fetched[repository, name] += 1
         data = (bytes(len(data)) if name in hub.corrupt else data)[start:]
         with contextlib.suppress(ConnectionError):
@@ -76,8 +110,11 @@ class _Handler(BaseHTTPRequestHandler):
     def do_GET(self):
         hub, url = self.server.hub, urlsplit(self.path)
         repository, route = _ROUTE.fullmatch(unquote(url.path)).groups("")
-        files, name = hub.repositories.get(repository), parse_qs(url.query).get("FilePath", [""])[0]
-        name = route.split("/", 2)[2] if route.startswith("resolve/") else name
+        query = {key: values[0] for key, values in parse_qs(url.query).items()}
+        revision, name = query.get("Revision") or query.get("Ref"), query.get("FilePath", "")
+        if route.startswith(("resolve/", "revision/")):
+            revision, _, name = route.partition("/")[2].partition("/")
+        commit, files = hub.at(repository, revision)
         credentials = self.headers.get("Authorization", "") + self.headers.get("Cookie", "")
         if hub.is_down:
             self._head(503)
@@ -87,10 +124,13 @@ class _Handler(BaseHTTPRequestHandler):
             self._head(404, X_Error_Code="EntryNotFound" if files else "RepoNotFound")
         elif name and hub.is_gated:
             self._head(403, X_Error_Code="GatedRepo")
+        elif name and name == hub.busy_once_at:
+            hub.busy_once_at = None
+            self._head(429, Retry_After=0)
         elif name:
-            self._file(hub, repository, name)
+            self._file(hub, repository, commit, name, files[name])
         else:
-            body = json.dumps(_listing(repository, files, route)).encode()
+            body = json.dumps(_listing(hub, repository, commit, files, route)).encode()
             self._head(200, len(body), Content_Type="application/json")
             self.wfile.write(body)
 

@@ -5,8 +5,6 @@ import time
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from pydantic import ValidationError
-
 from ascend_operator.admission import edits
 from ascend_operator.admission.findings import Finding
 from ascend_operator.admission.review import review
@@ -74,8 +72,8 @@ async def _inspect(
         return failed(str(error))
     if pod and pod.succeeded:
         try:
-            return ModelFacts.model_validate_json(pod.message), name
-        except ValidationError:
+            return inspection.facts_in(pod.message, spec), name
+        except ValueError:
             pod = pod._replace(ending=f"its summary is unreadable: {pod.ending}")
     if pod and pod.ending:
         if (
@@ -153,17 +151,19 @@ async def decide(
     # Without status, what is stored still spares an inspection, and keeps the default image.
     current = service.running_revision or next(reversed(service.revisions.values()), None)
     spec, running = edits.parsed(raw_spec), current.identity() if current else None
-    inspected_by = None
+    inspected_by, facts, lacks_adapters = None, None, False
     if spec and current and running and running.has_model_of(spec):
         facts = ModelFacts.model_validate(current.model_facts)
-    else:
+        lacks_adapters = inspection.has_new_adapters(spec, running, facts)
+    if facts is None or lacks_adapters:
         early = review(name, raw_spec, site, None)
         if early.spec is None or early.errors:
             return _refused(early.errors)
         inspected = await _inspect(service, early.spec, site, writer)
         if isinstance(inspected, Outcome):
             return inspected
-        facts, inspected_by = inspected
+        fresh, inspected_by = inspected
+        facts = inspection.with_adapters_of(fresh, facts) if facts else fresh
     found = review(name, raw_spec, site, facts, running)
     if found.service is None or found.errors:
         return _refused(found.errors, inspected_by)

@@ -12,6 +12,11 @@ _CLAIM = re.compile(r"pvc://([a-z0-9](?:[a-z0-9.-]{0,251}[a-z0-9])?)(/.*)?")
 _HOST = re.compile(r"hostpath://(/.+)")
 
 
+def is_commit(revision: object) -> bool:
+    """Whether this is the full id of a Git commit."""
+    return bool(re.fullmatch(r"[0-9a-f]{40}", str(revision)))
+
+
 @dataclass(frozen=True)
 class Location:
     """A model URI, taken apart."""
@@ -26,6 +31,11 @@ class Location:
     @property
     def on_hub(self) -> bool:
         return self.scheme in ("hf", "modelscope")
+
+    @property
+    def is_pinned(self) -> bool:
+        """Whether its revision is a commit, which cannot move."""
+        return is_commit(self.revision)
 
     @property
     def hub_uri(self) -> str:

@@ -149,3 +149,5 @@ class ModelFacts(Checkpoint):
     # The hub commits that were read.
     commit: str | None = None
     draft_commit: str | None = None
+    # By each hub adapter's URI.
+    adapter_commits: dict[str, str] | None = None

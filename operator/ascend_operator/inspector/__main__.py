@@ -7,8 +7,24 @@ import os
 import sys
 from pathlib import Path
 
-from ascend_operator.inspector.sources import InspectionError
+from ascend_operator.facts.model import ModelFacts
+from ascend_operator.inspector.sources import InspectionError, locate
 from ascend_operator.inspector.summary import inspect
+
+# Kubelet cuts a termination message off here.
+_LONGEST_REPORT = 4096
+
+
+def _report(facts: ModelFacts, adapters: list[str]) -> str:
+    """The facts, and then a line with each adapter's commit."""
+    commits = (str(locate(uri).commit) for uri in adapters)
+    text = "\n".join([json.dumps(facts.dump(), separators=(",", ":")), *commits])
+    if len(text) > _LONGEST_REPORT:
+        raise InspectionError(
+            f"The model's facts and the commits of {len(adapters)} adapters exceed the "
+            f"{_LONGEST_REPORT} bytes that a pod can report. Put some adapters on a volume."
+        )
+    return text
 
 
 def main() -> int:
@@ -16,6 +32,7 @@ def main() -> int:
     parser = argparse.ArgumentParser(prog="python3 -m ascend_operator.inspector")
     parser.add_argument("--model", required=True, help="a hub URI or a folder")
     parser.add_argument("--draft", help="the same for a draft model")
+    parser.add_argument("--adapter", action="append", default=[], help="a hub URI to pin")
     parser.add_argument("--model-uri", help="what messages call the model's folder")
     parser.add_argument("--draft-uri", help="what messages call the draft's folder")
     parser.add_argument("--output", type=Path, default=Path("/dev/termination-log"))
@@ -25,7 +42,7 @@ def main() -> int:
     logging.disable()
     try:
         facts = inspect(arguments.model, arguments.draft)
-        text, status = json.dumps(facts.dump(), separators=(",", ":")), 0
+        text, status = _report(facts, arguments.adapter), 0
     except InspectionError as failure:
         text, status = str(failure), 1
         # The user wrote a URI, and has never seen where the pod mounts it.

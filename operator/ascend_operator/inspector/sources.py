@@ -1,11 +1,12 @@
 """Where a model's small files are read from: a folder, Hugging Face or ModelScope."""
 
+import contextlib
 import json
 import os
 import re
 from collections.abc import Callable
 from dataclasses import dataclass
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 from typing import cast
 
 from ascend_operator.facts import location
@@ -15,6 +16,9 @@ LARGEST_FILE = 256 << 20
 _SECONDS = 60
 _TOKENS = ("HF_TOKEN", "HUGGING_FACE_HUB_TOKEN", "MODELSCOPE_API_TOKEN")
 _CHECK_ACCESS = "Check the URI; for a private or gated model, set spec.model.tokenSecret."
+# Repositories carry the same weights for other runtimes, often several times over.
+_OTHER_FOLDERS = {"coreml", "onnx", "openvino", "original", "runs"}
+_OTHER_SUFFIXES = {".gguf", ".h5", ".msgpack", ".onnx", ".onnx_data", ".ot", ".tflite"}
 
 
 class InspectionError(Exception):
@@ -63,6 +67,35 @@ def _local(path: Path) -> Source:
     except OSError as failure:
         raise unreadable(path, failure) from None
     return Source(str(path), sizes, read)
+
+
+def wanted(names: list[str]) -> list[str]:
+    """Leave out the weights that vLLM would not load."""
+    paths = [PurePosixPath(name) for name in names]
+    with_safetensors = {path.parent for path in paths if path.suffix == ".safetensors"}
+
+    def is_needless(path: PurePosixPath) -> bool:
+        is_second_copy = path.name.startswith("pytorch_model") and path.parent in with_safetensors
+        is_foreign = path.suffix in _OTHER_SUFFIXES or path.parts[0] in _OTHER_FOLDERS
+        return is_second_copy or is_foreign
+
+    if stray := next((p for p in paths if p.is_absolute() or ".." in p.parts or not p.parts), None):
+        raise InspectionError(f"The hub lists a file at {stray}. Check the mirror.")
+    return [str(path) for path in paths if not is_needless(path)]
+
+
+def require_fetchable(uri: str, sizes: dict[str, int]) -> None:
+    """Hugging Face's client fetches its largest files only by Xet, which is off with a mirror."""
+    from huggingface_hub import constants
+
+    limit = constants.MAX_HTTP_DOWNLOAD_SIZE
+    too_large = [name for name in wanted(list(sizes)) if sizes[name] > limit]
+    if too_large and constants.HF_HUB_DISABLE_XET:
+        raise InspectionError(
+            f"{too_large[0]} of {uri} has {sizes[too_large[0]] / 10**9:.1f} GB. Without Xet, as "
+            f"with a mirror, Hugging Face's client fetches no file over {limit // 10**9} GB. Put "
+            "the model on a volume."
+        )
 
 
 def refusal(uri: str, status: int) -> InspectionError:
@@ -129,12 +162,13 @@ def _hugging_face(uri: str, where: location.Location) -> Source:
             sizes = {file.path: file.size for file in tree if isinstance(file, hub.RepoFile)}
     except Exception as failure:
         raise hugging_face_error(uri, failure) from None
-    if not re.fullmatch(r"[0-9a-f]{40}", str(info.sha)):
+    if not location.is_commit(info.sha):
         raise InspectionError(f"{constants.ENDPOINT} names no commit for {uri}. Check the mirror.")
+    require_fetchable(uri, sizes)
     return Source(uri, sizes, read, info.sha)
 
 
-def _model_scope(uri: str, where: location.Location) -> Source:
+def _ask_model_scope(where: location.Location, route: str, **query: str) -> bytes:
     """Over plain HTTP, since ModelScope's own client reads a file only by writing it to disk."""
     import urllib.error
     import urllib.parse
@@ -142,31 +176,50 @@ def _model_scope(uri: str, where: location.Location) -> Source:
     from http.client import HTTPException
 
     endpoint = model_scope_endpoint()
-    token = os.environ.get("MODELSCOPE_API_TOKEN", "").strip()
+    try:
+        request = urllib.request.Request(
+            f"{endpoint}/api/v1/models/{where.source}/{route}?{urllib.parse.urlencode(query)}"
+        )
+        if token := os.environ.get("MODELSCOPE_API_TOKEN", "").strip():
+            # Large files redirect to another host, which must not see the token.
+            request.add_unredirected_header("Cookie", f"m_session_id={token}")
+        with urllib.request.urlopen(request, timeout=_SECONDS) as response:
+            content: bytes = response.read(LARGEST_FILE + 1)
+            return content
+    except urllib.error.HTTPError as failure:
+        raise refusal(where.hub_uri, failure.code) from None
+    except (OSError, ValueError, HTTPException) as failure:
+        raise unreachable(where.hub_uri, endpoint, failure) from None
 
-    def get(route: str, **query: str) -> bytes:
-        parameters = urllib.parse.urlencode({"Revision": where.revision or "master", **query})
-        try:
-            request = urllib.request.Request(
-                f"{endpoint}/api/v1/models/{where.source}/{route}?{parameters}"
-            )
-            if token:
-                # Large files redirect to another host, which must not see the token.
-                request.add_unredirected_header("Cookie", f"m_session_id={token}")
-            with urllib.request.urlopen(request, timeout=_SECONDS) as response:
-                content: bytes = response.read(LARGEST_FILE + 1)
-                return content
-        except urllib.error.HTTPError as failure:
-            raise refusal(uri, failure.code) from None
-        except (OSError, ValueError, HTTPException) as failure:
-            raise unreachable(uri, endpoint, failure) from None
 
-    listing = get("repo/files", Recursive="true")
+def model_scope_commit(where: location.Location) -> str:
+    """The commit that a branch or tag names now."""
+    if where.is_pinned:
+        return str(where.revision)
+    query = {"Ref": where.revision or "master", "PageNumber": "1", "PageSize": "1"}
+    history = _ask_model_scope(where, "commits", **query)
+    with contextlib.suppress(ValueError, LookupError, TypeError):
+        if location.is_commit(commit := json.loads(history)["Data"]["Commit"][0]["Id"]):
+            return str(commit)
+    raise InspectionError(
+        f"{model_scope_endpoint()} names no commit for {where.hub_uri}. Correct the revision, or "
+        "write a commit's full id after the @."
+    )
+
+
+def _model_scope(uri: str, where: location.Location) -> Source:
+    commit = model_scope_commit(where)
+
+    def read(name: str) -> bytes:
+        return _ask_model_scope(where, "repo", Revision=commit, FilePath=name)
+
+    listing = _ask_model_scope(where, "repo/files", Revision=commit, Recursive="true")
     try:
         sizes = {str(f["Path"]): int(f["Size"]) for f in json.loads(listing)["Data"]["Files"]}
     except (ValueError, KeyError, TypeError):
-        raise InspectionError(f"{endpoint} lists no files for {uri}. {_CHECK_ACCESS}") from None
-    return Source(uri, sizes, lambda name: get("repo", FilePath=name))
+        message = f"{model_scope_endpoint()} lists no files for {uri}. {_CHECK_ACCESS}"
+        raise InspectionError(message) from None
+    return Source(uri, sizes, read, commit)
 
 
 def locate(given: str) -> Source:

@@ -101,8 +101,12 @@ def _advanced(record: Download, seen: Observed) -> Download:
         return _entered(record, "Failed", now, message=problem) if problem else record
     if pod.succeeded:
         return _entered(record, "Complete", now, **_counts(pod.message))
-    if pod.deadline is not None:
+    # Nothing ends a pod whose node is silent, and another node can write to a claim.
+    is_stranded = pod.unready_reason == "NodeLost"
+    if pod.deadline is not None or (is_stranded and record.node is None):
         return record.model_copy(update=again)
+    if is_stranded:
+        return _entered(record, "Failed", now, message="Its node does not answer.")
     if cause := pod.ending or pod.trouble:
         # A pod that its node rejected has no time of ending.
         is_due = pod.ending and now >= max(pod.ended_at, pod.created_at) + RETRY_SECONDS
@@ -145,7 +149,7 @@ def _described(record: Download) -> str:
     where = f" on node {record.node}" if record.node else ""
     if record.phase == "Failed":
         return f"The download{where} failed, and will be tried again: {record.message}"
-    if record.phase == "Pending":
+    if record.phase == "Pending" or not record.bytes_total:
         return f"Starting the download{where}"
     done, total = (f"{count / 10**9:.2f}" for count in (record.bytes_done, record.bytes_total))
     return f"Downloaded {done} of {total} GB{where}"

@@ -69,12 +69,12 @@ _COMMANDS = {
 
 def _explained(failure: OSError) -> str:
     if failure.errno in (errno.ENOSPC, errno.EDQUOT):
-        return "The cache is full. Enlarge it, or remove unused models with aisctl cache prune."
+        return f"The cache is full. {store.MAKE_ROOM}"
     fix = "Check the volume."
     if failure.errno in (errno.EACCES, errno.EPERM, errno.EROFS):
         fix = (
-            f"Let user {os.getuid()} write to it, or name another user in the securityContext of "
-            "each role's podTemplate."
+            f"Let user {os.getuid()} write to it and to its folders, or name another user in the "
+            "securityContext of each role's podTemplate."
         )
     return f"The cache cannot be used: {failure.strerror}. {fix}"
 

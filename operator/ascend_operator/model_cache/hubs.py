@@ -4,15 +4,11 @@ import os
 import re
 import shutil
 from collections.abc import Callable
-from pathlib import Path, PurePosixPath
+from pathlib import Path
 from typing import NamedTuple, Protocol
 
 from ascend_operator.facts.location import Location
 from ascend_operator.inspector import sources
-
-# Repositories carry the same weights for other runtimes, often several times over.
-_OTHER_FOLDERS = {"coreml", "onnx", "openvino", "original", "runs"}
-_OTHER_SUFFIXES = {".gguf", ".h5", ".msgpack", ".onnx", ".onnx_data", ".ot", ".tflite"}
 
 
 class Listed(NamedTuple):
@@ -31,21 +27,6 @@ class Hub(Protocol):
 
     def fetch(self, name: str, listed: Listed, folder: Path) -> None:
         """Write one file to its path under `folder`."""
-
-
-def wanted(names: list[str]) -> list[str]:
-    """Leave out the weights that vLLM would not load."""
-    paths = [PurePosixPath(name) for name in names]
-    with_safetensors = {path.parent for path in paths if path.suffix == ".safetensors"}
-
-    def is_needless(path: PurePosixPath) -> bool:
-        is_second_copy = path.name.startswith("pytorch_model") and path.parent in with_safetensors
-        is_foreign = path.suffix in _OTHER_SUFFIXES or path.parts[0] in _OTHER_FOLDERS
-        return is_second_copy or is_foreign
-
-    if stray := next((p for p in paths if p.is_absolute() or ".." in p.parts or not p.parts), None):
-        raise sources.InspectionError(f"The hub lists a file at {stray}. Check the mirror.")
-    return [str(path) for path in paths if not is_needless(path)]
 
 
 def _sha256(text: str | None) -> str | None:
@@ -74,13 +55,20 @@ class HuggingFace:
     def listing(self) -> dict[str, Listed]:
         client, repository, revision = self._client, self._where.source, self._where.revision
         try:
-            info = client.model_info(repository, revision=revision, timeout=60)
+            info = client.model_info(repository, revision=revision, files_metadata=True, timeout=60)
             # A branch may move during the download.
             self._commit, found = info.sha or revision, {}
-            for name in wanted([file.rfilename for file in info.siblings or ()]):
+            files = {file.rfilename: file for file in info.siblings or ()}
+            for name in sources.wanted(list(files)):
+                if (file := files[name]).size is not None and file.blob_id:
+                    found[name] = Listed(file.size, _sha256(file.lfs.sha256) if file.lfs else None)
+                    continue
+                # Some mirrors list only names.
                 url = client.hf_hub_url(repository, name, revision=self._commit)
-                described = client.get_hf_file_metadata(url, timeout=60)
+                described = client.get_hf_file_metadata(url, timeout=60, retry_on_errors=True)
                 found[name] = Listed(described.size or 0, _sha256(described.etag))
+            sizes = {name: listed.size for name, listed in found.items()}
+            sources.require_fetchable(self._where.hub_uri, sizes)
         except sources.InspectionError:
             raise
         except Exception as failure:
@@ -115,12 +103,14 @@ class ModelScope:
 
     def listing(self) -> dict[str, Listed]:
         where = self._where
+        # A branch may move during the download.
+        self._commit = sources.model_scope_commit(where)
         try:
-            listed = self._api.list_repo_files(where.source, "model", revision=where.revision)
+            listed = self._api.list_repo_files(where.source, "model", revision=self._commit)
         except Exception as failure:
             raise self._explained(failure) from None
         files = {f.path: Listed(f.size, _sha256(f.sha256)) for f in listed if not f.is_dir}
-        return {name: files[name] for name in wanted(list(files))}
+        return {name: files[name] for name in sources.wanted(list(files))}
 
     def fetch(self, name: str, listed: Listed, folder: Path) -> None:
         where = self._where
@@ -129,7 +119,7 @@ class ModelScope:
                 where.source,
                 "model",
                 name,
-                revision=where.revision,
+                revision=self._commit,
                 local_dir=folder,
                 file_size=listed.size,
             )

@@ -2,8 +2,8 @@
 
 models/HUB/ORG/NAME/REVISION/   verified files, and their list in .ais-cache.json
 partial/HUB/ORG/NAME/REVISION/  files on their way
-compiled/HASH/                  one engine configuration's compile caches
-locks/                          one file for each revision
+compiled/HASH-NAMESPACE/        one engine configuration's compile caches; 0.1.0 wrote HASH alone
+locks/                          one file for each revision, and one for the free space
 """
 
 import hashlib
@@ -18,6 +18,7 @@ from urllib.parse import unquote
 from ascend_operator.facts import location
 
 INDEX: Final = ".ais-cache.json"
+MAKE_ROOM: Final = "Enlarge it, or remove unused models with aisctl cache prune."
 _COMPILED = "compiled"
 
 
@@ -81,11 +82,26 @@ class Copy:
             return {}, False
 
     def write_index(self, files: dict[str, File], *, complete: bool) -> None:
-        """Replace the index in one step."""
+        """Replace the index in one step, which a loss of power cannot leave half done."""
         self.folder.mkdir(parents=True, exist_ok=True)
         draft = self.folder / f"{INDEX}.new"
-        draft.write_text(json.dumps({"complete": complete, "files": files}))
+        # Another user's download may have left it.
+        draft.unlink(missing_ok=True)
+        with draft.open("w") as content:
+            json.dump({"complete": complete, "files": files}, content)
+            content.flush()
+            os.fsync(content.fileno())
+        draft.chmod(0o644)
         draft.replace(self.folder / INDEX)
+
+    def present(self) -> set[str]:
+        """The files in its folder, whatever the index says."""
+        paths = (path for path in self.folder.rglob("*") if path.is_file())
+        return {str(path.relative_to(self.folder)) for path in paths} - {INDEX}
+
+    def size(self) -> int:
+        """The bytes that have arrived."""
+        return size_of(self.folder) + size_of(self.partial)
 
     def is_untouched(self, name: str, file: File) -> bool:
         """Reading 470 GB at every start would cost as much as loading it."""
@@ -105,7 +121,8 @@ class Copy:
         return name and f"{name} of {self.uri} is missing from the model cache, or has changed"
 
 
-def _copies(root: Path) -> Iterator[Copy]:
+def copies(root: Path) -> Iterator[Copy]:
+    """Every copy in a cache, whole or not."""
     folders = {f.parts[-4:] for part in ("models", "partial") for f in root.glob(f"{part}/*/*/*/*")}
     for hub, owner, name, revision in sorted(folders):
         where = location.parse(uri := f"{hub}://{owner}/{name}@{unquote(revision)}")
@@ -115,13 +132,10 @@ def _copies(root: Path) -> Iterator[Copy]:
 
 def entries(root: Path) -> list[Entry]:
     """Everything that the operator has put in a cache."""
-    models = (
-        Entry(name=c.uri, bytes=size_of(c.folder) + size_of(c.partial), complete=not c.fault())
-        for c in _copies(root)
-    )
+    models = (Entry(name=c.uri, bytes=c.size(), complete=not c.fault()) for c in copies(root))
     compiled = (
         Entry(name=f"{_COMPILED}/{folder.name}", bytes=size_of(folder), complete=True)
-        for folder in sorted(root.glob(f"{_COMPILED}/{'[0-9a-f]' * 16}"))
+        for folder in sorted(root.glob(f"{_COMPILED}/{'[0-9a-f]' * 16}*"))
     )
     return [*models, *compiled]
 

@@ -3,7 +3,7 @@
 from typing import Any, Final
 
 from ascend_operator.api.spec import Spec
-from ascend_operator.plan import names, ports
+from ascend_operator.plan import names, ports, weights
 from ascend_operator.plan.resolved import ResolvedService
 
 CONNECTOR: Final = "AscendStoreConnector"
@@ -44,6 +44,6 @@ def seed(service: ResolvedService, role: str) -> int:
     change what a block holds.
     """
     facts = service.facts
-    commits = [facts.commit, facts.draft_commit] if facts else []
+    commits = [facts.commit, facts.draft_commit, *weights.adapter_commits(service)] if facts else []
     # Python takes a seed of 32 bits.
     return int(names.digest([service.identity.roles[role], service.image, commits], 8), 16)

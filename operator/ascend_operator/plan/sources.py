@@ -22,6 +22,10 @@ class Source:
     mount_point: str
 
     @property
+    def is_adapter(self) -> bool:
+        return self.volume in _ADAPTERS
+
+    @property
     def path(self) -> str:
         """What the engine is given: a hub repository, or a folder in the pod."""
         return self.location.as_engine_sees_it(self.mount_point)
@@ -50,6 +54,11 @@ def adapters(spec: Spec) -> dict[str, Source]:
         for volume, adapter in zip(_ADAPTERS, ordered, strict=False)
         if (source := _source(adapter.uri, volume))
     }
+
+
+def hub_adapters(spec: Spec) -> list[str]:
+    """The URIs of the adapters that inspection pins to a commit."""
+    return sorted({a.location.hub_uri for a in adapters(spec).values() if a.location.on_hub})
 
 
 def every(spec: Spec) -> list[Source]:

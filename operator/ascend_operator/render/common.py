@@ -96,7 +96,9 @@ def hub_access(schemes: Collection[str], token: SecretKey | None, site: Site) ->
         settings["HF_HUB_DISABLE_XET"] = site.hugging_face_endpoint and "1"
     if "modelscope" in schemes:
         settings |= {"VLLM_USE_MODELSCOPE": "true", "MODELSCOPE_CACHE": HUB_CACHE}
-        settings["MODELSCOPE_DOMAIN"] = site.model_scope_endpoint
+        # The engine's client puts https:// before whatever it is given.
+        domain = (site.model_scope_endpoint or "").removeprefix("https://")
+        settings["MODELSCOPE_DOMAIN"] = domain.rstrip("/")
     found.variables.extend(plain({name: value for name, value in settings.items() if value}))
     if token:
         found.variables.extend(from_secret(_TOKEN_VARIABLES[hub], token) for hub in sorted(schemes))
@@ -128,6 +130,16 @@ def _reaches_hub(variable: str) -> bool:
     return hub or variable.upper().endswith("_PROXY")
 
 
+def hub_variables(variables: list[Object]) -> list[Object]:
+    """Those of an engine's variables that name proxies, mirrors and tokens."""
+    return [variable for variable in variables if _reaches_hub(variable["name"])]
+
+
+def with_variables(access: Access, variables: list[Object]) -> Access:
+    """Lay a manifest's own variables over the site's."""
+    return access._replace(variables=merge(access.variables, variables, "env"))
+
+
 def like_decode(spec: Spec) -> tuple[Object, list[Object]]:
     """What a pod that reads the model takes from decode: pod fields, and variables for the hub.
 
@@ -138,7 +150,7 @@ def like_decode(spec: Spec) -> tuple[Object, list[Object]]:
     own = [c for c in decode.get("containers", ()) if c.get("name") == ENGINE_CONTAINER]
     variables: list[Object] = []
     for given in (user_variables(spec.decode.env), *(c.get("env", []) for c in own)):
-        variables = merge(variables, [v for v in given if _reaches_hub(v["name"])], "env")
+        variables = merge(variables, hub_variables(given), "env")
     return {field: decode[field] for field in _INHERITED if field in decode}, variables
 
 

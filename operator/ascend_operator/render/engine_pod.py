@@ -10,7 +10,7 @@ from ascend_operator.facts import volcano
 from ascend_operator.facts.chips import CHIPS
 from ascend_operator.plan import command, kv_pool, layout, names, ports, sources
 from ascend_operator.plan.resolved import ResolvedService
-from ascend_operator.render import common, limits, model_cache, placement, stock_image
+from ascend_operator.render import common, limits, model_cache, placement, pod_download, stock_image
 from ascend_operator.render.kv_pool import engine_patch
 from ascend_operator.render.merge import merge
 from ascend_runtime import contract
@@ -187,7 +187,9 @@ def template(
             limits.set_default(container, cpu="1", memory="256Mi")
     if service.model_cache:
         model_cache.attach(pod, service, member.role)
-    elif "--download-dir" not in service.roles[member.role].settings:
-        _reserve_disk(pod["spec"], service, pod["spec"]["containers"][0])
+    else:
+        pod_download.attach(pod, service, member.role)
+        if "--download-dir" not in service.roles[member.role].settings:
+            _reserve_disk(pod["spec"], service, pod["spec"]["containers"][0])
     placement.constrain(pod["spec"], service, instance)
     return pod

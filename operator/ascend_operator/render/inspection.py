@@ -3,8 +3,9 @@
 from ascend_operator.api.base import Object
 from ascend_operator.api.site import Site
 from ascend_operator.api.spec import Spec
+from ascend_operator.facts.model import ModelFacts
 from ascend_operator.facts.pools import NodePool
-from ascend_operator.plan import command, names, sources
+from ascend_operator.plan import command, identity, names, sources
 from ascend_operator.render import common
 from ascend_operator.render.merge import merge
 
@@ -22,6 +23,7 @@ def pod(service: str, spec: Spec, pool: NodePool, site: Site) -> Object:
     arguments = [f"--model={_argument(spec.model.uri, sources.model(spec))}"]
     if spec.model.draft_uri:
         arguments.append(f"--draft={_argument(spec.model.draft_uri, sources.draft(spec))}")
+    arguments += [f"--adapter={uri}" for uri in sources.hub_adapters(spec)]
     # The inspector's messages name a folder as the user wrote it.
     uris = {"model": spec.model.uri, "draft": spec.model.draft_uri}
     written = [f"--{name}-uri={command.escape(uri)}" for name, uri in uris.items() if uri]
@@ -69,3 +71,29 @@ def pod(service: str, spec: Spec, pool: NodePool, site: Site) -> Object:
         "labels": {**common.labels(service), common.TASK_LABEL: "inspect"},
     }
     return {"apiVersion": "v1", "kind": "Pod", "metadata": metadata, "spec": pod_spec}
+
+
+def facts_in(report: str, spec: Spec) -> ModelFacts:
+    """Read the pod's termination message. Raises ValueError if it is not whole."""
+    facts, *commits = report.split("\n")
+    pinned = dict(zip(sources.hub_adapters(spec), commits, strict=True))
+    return ModelFacts.model_validate_json(facts).model_copy(
+        update={"adapter_commits": pinned or None}
+    )
+
+
+def has_new_adapters(spec: Spec, running: identity.Identity, facts: ModelFacts) -> bool:
+    """Whether an edit that keeps the model needs commits that `facts` lack.
+
+    Adapters that 0.1.0 accepted have none, and get them only when an edit changes the adapters.
+    """
+    before, after = (each.roles["decode"]["model"] for each in (running, running.edited("", spec)))
+    is_edited = before.get("adapters") != after.get("adapters")
+    return is_edited and not set(sources.hub_adapters(spec)) <= set(facts.adapter_commits or ())
+
+
+def with_adapters_of(fresh: ModelFacts, stored: ModelFacts) -> ModelFacts:
+    """Whatever was pinned stays at its commit when an adapter is added."""
+    kept = stored.adapter_commits or {}
+    pinned = {uri: kept.get(uri, commit) for uri, commit in (fresh.adapter_commits or {}).items()}
+    return stored.model_copy(update={"adapter_commits": pinned})

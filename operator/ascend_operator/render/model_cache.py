@@ -7,7 +7,7 @@ from ascend_operator.api.site import Site
 from ascend_operator.api.spec import ModelCache, SecretKey
 from ascend_operator.plan import command, names, weights
 from ascend_operator.plan.resolved import ResolvedService
-from ascend_operator.render import common, limits
+from ascend_operator.render import common, limits, router
 from ascend_operator.render.merge import merge
 from ascend_runtime import contract
 
@@ -17,6 +17,8 @@ COMPILED_MOUNT_POINT: Final = "/var/cache/compiled"
 ENTRIES_ANNOTATION: Final = f"{contract.GROUP}/cache-entries"
 _COMMAND = ["python3", "-m", "ascend_operator.model_cache"]
 _ROOT = "/cache"
+_COMPILED = "compiled/"
+_REPOSITORY_FLAGS = ("--tokenizer", "--hf-config-path", "--generation-config", "--lora-modules")
 _COMPILE_VARIABLES = {
     "VLLM_CACHE_ROOT": f"{COMPILED_MOUNT_POINT}/vllm",
     "TRITON_CACHE_DIR": f"{COMPILED_MOUNT_POINT}/triton",
@@ -49,10 +51,42 @@ def _security(pod_spec: Object) -> Object:
     return common.UNPRIVILEGED_CONTAINER | ({} if names_user else {"runAsUser": 0})
 
 
-def _compiled_entry(service: ResolvedService, role: str, engine: Object) -> str:
-    """The pod template is left out, so that `aisctl restart` finds what was compiled."""
-    variables = service.roles[role].variables
-    return f"compiled/{names.digest([engine['image'], engine['args'], variables], 16)}"
+def _compiled_entry(service: ResolvedService, role: str, pod_spec: Object) -> str:
+    """Of the pod template only the user counts, so `aisctl restart` finds what was compiled."""
+    engine, variables = pod_spec["containers"][0], service.roles[role].variables
+    # One user could not add to the folders that another has made.
+    users = [part.get("securityContext", {}).get("runAsUser") for part in (pod_spec, engine)]
+    return _COMPILED + names.digest([engine["image"], engine["args"], variables, users], 16)
+
+
+def entries_of(template: Object, namespace: str) -> list[str]:
+    """The entries that a pod of this stored template uses."""
+    entries = template["metadata"].get("annotations", {}).get(ENTRIES_ANNOTATION, "").split()
+    return [f"{each}-{namespace}" if each.startswith(_COMPILED) else each for each in entries]
+
+
+def keep_to_namespace(template: Object, namespace: str) -> None:
+    """Give a new pod its namespace's own compile cache, since engines run what they find there.
+
+    This happens when the pod is made, so that it holds for every stored revision.
+    """
+    if not (entries := entries_of(template, namespace)):
+        return
+    template["metadata"]["annotations"][ENTRIES_ANNOTATION] = " ".join(entries)
+    for mount in template["spec"]["containers"][0]["volumeMounts"]:
+        if mount["mountPath"] == COMPILED_MOUNT_POINT and (folder := mount.get("subPath")):
+            mount["subPath"] = f"{folder}-{namespace}"
+
+
+def read_from(models: Object, engine: Object, service: ResolvedService, role: str) -> None:
+    """Give the engine a cache's folder of models, which `models` names as a mount does."""
+    mount = models | {"readOnly": True, "mountPath": weights.CACHE_MOUNT_POINT}
+    engine["volumeMounts"] = [*engine["volumeMounts"], mount]
+    given = service.roles[role]
+    named = [*map(given.settings.get, _REPOSITORY_FLAGS), (given.speculation or {}).get("model")]
+    # Unless a flag still names a repository, the engine has no use for ModelScope's client.
+    if not any("/" in str(value) for value in named):
+        engine["env"] = [each for each in engine["env"] if each["name"] != "VLLM_USE_MODELSCOPE"]
 
 
 def attach(pod: Object, service: ResolvedService, role: str) -> None:
@@ -60,17 +94,14 @@ def attach(pod: Object, service: ResolvedService, role: str) -> None:
     pod_spec, cache, uris = pod["spec"], service.model_cache, weights.cached_uris(service)
     assert cache is not None
     engine, volume = pod_spec["containers"][0], _add_volume(pod_spec, cache)
-    compiled = _compiled_entry(service, role, engine)
+    compiled = _compiled_entry(service, role, pod_spec)
     pod["metadata"]["annotations"][ENTRIES_ANNOTATION] = " ".join([*uris, compiled])
-    mounts: list[Object] = [
-        {"name": volume, "mountPath": COMPILED_MOUNT_POINT, "subPath": compiled}
-    ]
-    variables = merge(common.plain(_COMPILE_VARIABLES), engine["env"], "env")
+    mount = {"name": volume, "mountPath": COMPILED_MOUNT_POINT, "subPath": compiled}
+    engine["volumeMounts"] = [*engine["volumeMounts"], mount]
+    engine["env"] = merge(common.plain(_COMPILE_VARIABLES), engine["env"], "env")
     if uris:
         models = {"name": volume, "subPath": "models", "readOnly": True}
-        mounts.append(models | {"mountPath": weights.CACHE_MOUNT_POINT})
-        # Else vLLM would ask ModelScope about a folder.
-        variables = [each for each in variables if each["name"] != "VLLM_USE_MODELSCOPE"]
+        read_from(models, engine, service, role)
         gate = {
             "name": contract.AWAIT_MODEL_CONTAINER,
             "image": service.site.operator_image,
@@ -83,7 +114,6 @@ def attach(pod: Object, service: ResolvedService, role: str) -> None:
         }
         limits.set_default(gate, cpu="1", memory="256Mi")
         pod_spec["initContainers"] = [*pod_spec.get("initContainers", ()), gate]
-    engine |= {"volumeMounts": [*engine["volumeMounts"], *mounts], "env": variables}
 
 
 def download(service: ResolvedService) -> Object | None:
@@ -109,6 +139,26 @@ def download(service: ResolvedService) -> Object | None:
     }
 
 
+def task_container(
+    arguments: list[str], place: Object, site: Site, *, fields: Object, access: common.Access
+) -> Object:
+    """Runs one command on the cache that `place` mounts, in a pod with these `fields`."""
+    return {
+        "name": contract.MODEL_CACHE_CONTAINER,
+        "image": site.operator_image,
+        "command": _COMMAND,
+        "args": list(map(command.escape, arguments)),
+        "env": access.variables,
+        "volumeMounts": [*access.mounts, place | {"mountPath": _ROOT}],
+        "resources": {
+            "requests": {"cpu": "250m", "memory": "512Mi"},
+            "limits": {"cpu": "4", "memory": "8Gi"},
+        },
+        "securityContext": _security(fields),
+        "terminationMessagePolicy": "FallbackToLogsOnError",
+    }
+
+
 def task_pod(
     cache: ModelCache,
     arguments: list[str],
@@ -119,20 +169,7 @@ def task_pod(
     access: common.Access,
 ) -> Object:
     """The spec of a pod without NPUs that works on the whole cache."""
-    container = {
-        "name": contract.MODEL_CACHE_CONTAINER,
-        "image": site.operator_image,
-        "command": _COMMAND,
-        "args": list(map(command.escape, arguments)),
-        "env": access.variables,
-        "volumeMounts": [*access.mounts, {"name": VOLUME, "mountPath": _ROOT}],
-        "resources": {
-            "requests": {"cpu": "250m", "memory": "512Mi"},
-            "limits": {"cpu": "4", "memory": "8Gi"},
-        },
-        "securityContext": _security(fields),
-        "terminationMessagePolicy": "FallbackToLogsOnError",
-    }
+    container = task_container(arguments, {"name": VOLUME}, site, fields=fields, access=access)
     ours = {
         "restartPolicy": "Never",
         "automountServiceAccountToken": False,
@@ -140,7 +177,7 @@ def task_pod(
         "terminationGracePeriodSeconds": 1,
         "containers": [container],
         "volumes": [*access.volumes, _volume(cache)],
-        **({"nodeName": node} if node else {}),
+        **({"nodeName": node} if node else {"tolerations": router.LEAVE_A_LOST_NODE}),
         **common.pull_secrets(site),
     }
     pod_spec: Object = merge(ours, fields)
@@ -151,7 +188,7 @@ def download_pod(name: str, stored: Object, node: str | None, site: Site) -> Obj
     """The pod that carries out a stored `download`."""
     token = stored["tokenSecret"] and SecretKey.model_validate(stored["tokenSecret"])
     access = common.hub_access({uri.partition(":")[0] for uri in stored["uris"]}, token, site)
-    access = access._replace(variables=merge(access.variables, stored["env"], "env"))
+    access = common.with_variables(access, stored["env"])
     cache, arguments = ModelCache.model_validate(stored["cache"]), ["download", *stored["uris"]]
     return {
         "apiVersion": "v1",

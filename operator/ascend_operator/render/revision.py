@@ -11,7 +11,7 @@ from ascend_operator.api.site import Site
 from ascend_operator.api.spec import Router
 from ascend_operator.engines import profile
 from ascend_operator.engines.images import FIRST_RELEASE, Image
-from ascend_operator.plan import identity, layout, names
+from ascend_operator.plan import identity, layout, names, weights
 from ascend_operator.plan.identity import Identity
 from ascend_operator.plan.resolved import ResolvedService
 from ascend_operator.render import engine_pod, kv_pool, model_cache, router
@@ -194,8 +194,9 @@ def _template(
 ) -> Template:
     asked, facts = service.identity.roles[role], service.facts
     commit, draft_commit = (facts.commit, facts.draft_commit) if facts else (None, None)
-    pairing = paired_on and names.digest([paired_on, service.image, commit])
-    digest = names.digest([asked, service.image, commit, draft_commit, pairing])
+    adapters = weights.adapter_commits(service)
+    pairing = paired_on and names.digest([paired_on, service.image, commit, *adapters])
+    digest = names.digest([asked, service.image, commit, draft_commit, pairing, *adapters])
     # A role that the edit does not touch keeps its pods, even if they would now render otherwise.
     if previous and (kept := previous.templates.get(role)) and kept.hash == digest:
         return kept

@@ -84,12 +84,8 @@ BROKEN = [
     ("model-uri", "model.uri", "model: {uri: Qwen/Qwen3-8B}"),
     ("model-uri", "model.uri", "model: {uri: 'pvc://models/../etc'}"),
     ("model-uri", "model.draftUri", "model: {uri: 'hf://a/b', draftUri: 'modelscope://a/c'}"),
-    ("model-unpinned", "model.uri", "model: {uri: 'modelscope://a/b'}"),
     ("model-uri", "model.adapters[0].uri", adapters("/models/a")),
-    ("model-uri", "model.adapters[0].uri", adapters("hf://a/b@v1")),
     ("model-uri", "model.adapters[1].uri", adapters("hf://a/b", "modelscope://a/c")),
-    ("model-unpinned", "model.adapters[0].uri", adapters("hf://a/b")),
-    ("model-unpinned", "model.adapters[0].uri", adapters("hf://a/b", more=CACHE)),
     ("model-cache", "model.cache", "model: {cache: {}}"),
     ("model-cache", "model.cache", "model: {cache: {claimName: a, hostPath: /a}}"),
     ("model-cache", "model.cache.claimName", "model: {cache: {claimName: My_Claim}}"),
@@ -650,7 +646,7 @@ def test_a_sound_spec_passes_and_renders(case):
     assert rendering.pods(verdict.spec)
 
 
-TESTED_APART = {"service-name", "no-weights", "rollout-gap"}
+TESTED_APART = {"service-name", "no-weights", "rollout-gap", "model-unpinned"}
 
 
 def test_every_rule_is_tested_and_documented_once():

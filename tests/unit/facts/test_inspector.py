@@ -12,9 +12,12 @@ from urllib.parse import parse_qs, urlsplit
 
 import pytest
 
+from ascend_operator.api.spec import MAX_ADAPTERS, Spec
 from ascend_operator.facts.model import ModelFacts
 from ascend_operator.inspector.sources import InspectionError
 from ascend_operator.inspector.summary import inspect
+from ascend_operator.render import inspection
+from tests.support import mock_hub
 from tests.support.shapes import SHAPES
 
 COMMIT, TOKEN = "c0" * 20, "s3cr3t-token"
@@ -47,6 +50,8 @@ class Hub(BaseHTTPRequestHandler):
                 for name in FILES
             ]
             return json.dumps({"id": "org/model", "sha": COMMIT, "siblings": siblings}).encode()
+        if path.endswith("/commits"):
+            return json.dumps({"Data": {"Commit": [{"Id": COMMIT}]}}).encode()
         if path.endswith("/repo/files"):
             listed = [{"Path": name, "Size": len(FILES[name])} for name in FILES]
             return json.dumps({"Data": {"Files": listed}}).encode()
@@ -144,9 +149,34 @@ def test_a_wrong_token_gives_one_line_without_it(hub, tmp_path, monkeypatch):
     assert "wrong-one" not in message
 
 
-def test_model_scope_gives_a_folders_facts(hub, tmp_path):
-    assert inspect("modelscope://org/model@v1") == inspect(folder(tmp_path))
-    assert all("Revision=v1" in path and not path.endswith(SHARD) for path in hub.paths)
+def test_model_scope_gives_a_folders_facts_at_one_commit(hub, tmp_path):
+    pinned = inspect(folder(tmp_path)).model_copy(update={"commit": COMMIT})
+    assert inspect("modelscope://org/model@v1") == pinned
+    resolving, *reading = hub.paths
+    assert "Ref=v1" in resolving
+    assert all(f"Revision={COMMIT}" in path and not path.endswith(SHARD) for path in reading)
+
+
+def test_the_most_adapters_are_pinned_within_a_termination_message(hub, tmp_path):
+    uris = [f"modelscope://org/model@v{number}" for number in range(MAX_ADAPTERS)]
+    words = (f"--adapter={uri}" for uri in uris)
+    status, message = run(tmp_path, f"--model={folder(tmp_path)}", *words)
+    adapters = [{"name": str(number), "uri": uri} for number, uri in enumerate(uris)]
+    model = {"uri": "pvc://models/base", "adapters": adapters}
+    spec = Spec.model_validate({"accelerator": "A2", "model": model, "decode": {}})
+    assert (status, len(message) <= 4096) == (0, True)
+    assert inspection.facts_in(message, spec).adapter_commits == dict.fromkeys(uris, COMMIT)
+
+
+def test_a_file_that_no_mirror_can_give_is_named(tmp_path, monkeypatch):
+    with mock_hub.on_loopback() as mirror:
+        mirror.repositories["org/model"], mirror.sizes = FILES, {SHARD: 51 * 10**9}
+        for name, value in {"HF_ENDPOINT": mirror.url, "HF_HOME": str(tmp_path)}.items():
+            monkeypatch.setenv(name, value)
+        monkeypatch.setenv("HF_HUB_DISABLE_XET", "1")
+        status, message = run(tmp_path, "--model=hf://org/model")
+    assert status == 1
+    assert f"{SHARD} of hf://org/model has 51.0 GB" in message and "over 50 GB" in message
 
 
 def test_model_scope_failures_name_their_cause(hub, monkeypatch):

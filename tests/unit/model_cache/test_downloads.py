@@ -64,3 +64,10 @@ def test_a_failure_stays_in_view_through_the_next_attempt():
     for _ in range(2):
         records, _ = advance(world, records, pods=[failed])
         assert (records[0].message, records[0].attempt) == ("It is full.", 1)
+
+
+def test_a_claims_download_leaves_a_silent_node():
+    world, first = World(prefill=None), Download(key="old", phase="Downloading")
+    stranded = Pod(downloads.pod_name("chat", first), "uid", unready_reason="NodeLost")
+    (record,), _ = advance(world, [first], pods=[stranded])
+    assert record.attempt == 1

@@ -102,7 +102,7 @@ def test_every_role_loads_the_adapters(role):
     found = flags(role, patch)
     assert (found["--enable-lora"], found["--max-loras"]) == (True, 2)
     assert list(map(json.loads, found["--lora-modules"])) == [
-        {"name": "chat", "path": "org/chat-lora"},
+        {"name": "chat", "path": "/models/cache/hf/org/chat-lora/main"},
         {"name": "sql=v2, new", "path": "/models/ais-adapter-1/lora/sql"},
     ]
     (pod,) = services.pods(Spec.model_validate(merge(QUANTISED_MLA, patch)), role)

@@ -8,7 +8,7 @@ from ascend_operator.admission.findings import Findings, Rule, correction, one_o
 from ascend_operator.api.spec import MAX_DEVICES_PER_ROLE
 from ascend_operator.facts import location
 from ascend_operator.facts.pools import pool_of
-from ascend_operator.plan import layout
+from ascend_operator.plan import layout, sources, weights
 from ascend_operator.plan.resolved import ResolvedService
 
 # etcd takes objects of up to 1.5 MiB.
@@ -19,7 +19,7 @@ NAME = Rule("service-name", "The name can be a Service's: a DNS label that start
 MODEL_URI = Rule("model-uri", "Model URIs have one of the four forms, and use at most one hub.")
 UNPINNED = Rule(
     "model-unpinned",
-    "Weights cannot change between pods: a ModelScope URI or a hub adapter names a revision.",
+    "Weights cannot change between pods: what 0.1.0 accepted from a hub names a commit.",
     "warning",
 )
 SERVED_NAME = Rule("served-name", "The served name is printable, with no space at either end.")
@@ -66,22 +66,21 @@ def _locations(service: ResolvedService) -> Findings:
         if where.scheme != hub:
             message = f"Other weights come from {hub}://, and an engine reads only one hub."
             yield MODEL_URI.at(field, message, "Put these on a volume.")
-        elif name in adapters and service.model_cache:
-            if not where.revision:
-                message = "The model cache keeps the files that it first fetches."
-                yield UNPINNED.at(field, message, f"Write {hub}://{where.source}@COMMIT.")
-        elif name in adapters and where.revision:
-            message = "vLLM fetches an adapter's latest files, and cannot be given a revision."
-            fix = f"Write {hub}://{where.source}, set spec.model.cache, or copy it to a volume."
-            yield MODEL_URI.at(field, message, fix)
-        elif name in adapters or (hub == "modelscope" and not where.revision):
-            message = "Pods that start later may fetch other files than the first did."
-            fix = "Add @tag, or use a volume."
-            if name in adapters:
-                fix = "Set spec.model.cache and add @COMMIT, or use a volume."
-            yield UNPINNED.at(field, message, fix)
     if model.token_secret and not hub:
         yield UNUSED_TOKEN.at("spec.model.tokenSecret", "No model is on a hub.", "Remove it.")
+
+
+def _unpinned(service: ResolvedService) -> Findings:
+    """Only facts that 0.1.0 stored can lack a commit."""
+    if not (service.running and service.facts):
+        return
+    for source in sources.every(service.spec):
+        where = source.location
+        if where.on_hub and not (where.is_pinned or weights.commit(service, source)):
+            field = {"model": "uri", "draft-model": "draftUri"}.get(source.volume, "adapters")
+            message = f"{where.hub_uri} was accepted without a commit, so pods may differ."
+            fix = f"Write {where.scheme}://{where.source}@COMMIT."
+            yield UNPINNED.at(f"spec.model.{field}", message, fix)
 
 
 def _names(service: ResolvedService) -> Findings:
@@ -140,6 +139,7 @@ def _revision_size(service: ResolvedService) -> Findings:
 def check(service: ResolvedService) -> Findings:
     """Check what the service refers to: weights, Secrets and its pool."""
     yield from _locations(service)
+    yield from _unpinned(service)
     yield from _names(service)
     yield from _pool(service)
     yield from _revision_size(service)

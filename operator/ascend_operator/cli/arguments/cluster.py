@@ -86,6 +86,7 @@ def _add_cache(commands: Any) -> None:
     place("--claim", metavar="NAME", help="a claim of the namespace")
     place("--host-path", metavar="PATH", help="a folder of the nodes")
     add("--node", nargs="+", metavar="NAME", help="for --host-path; default: all with NPUs")
+    add("--history", action="store_true", help="also prune what only a rollback would use")
     add("--user", type=options.count, metavar="UID", help="who owns the files; default: root")
     add("--timeout", type=options.seconds, default="10m", help="for each pod; default: 10m")
     add("--operator-namespace", help="default: look in all")

@@ -6,8 +6,9 @@ import json
 import time
 from collections import defaultdict
 from dataclasses import dataclass
+from typing import NamedTuple
 
-from ascend_operator.api.base import Object
+from ascend_operator.api.base import API_VERSION, SERVICE_KIND, Object
 from ascend_operator.api.site import Site
 from ascend_operator.api.spec import ModelCache
 from ascend_operator.cli import terminal
@@ -60,21 +61,53 @@ class _Place:
         while not (pod := observed.pod(await self.kube.call("GET", path))).succeeded:
             if pod.ending or time.monotonic() > deadline:
                 cause = pod.ending or pod.trouble or "it has not finished; raise --timeout"
-                raise CommandError(f"Pod {pod.name}{f' on {pod.node}' * bool(pod.node)}: {cause}")
+                where = f" on {pod.node}" if pod.node else ""
+                raise CommandError(f"Pod {pod.name}{where}: {cause}")
             await asyncio.sleep(_POLL_SECONDS)
 
 
-async def _users(kube: Kube) -> dict[str, set[str]]:
-    """The services that use each entry. Claims of two namespaces can share one volume."""
-    selector, found = {"labelSelector": contract.SERVICE_LABEL}, defaultdict(set)
+class _Uses(NamedTuple):
+    """By entry, the services that name it."""
+
+    # In a pod, or in a revision from which pods may yet be made.
+    now: dict[str, set[str]]
+    # Only in a revision that is kept for a rollback.
+    earlier: dict[str, set[str]]
+
+    def keep(self, entry: Object, *, history: bool) -> bool:
+        """A download that never finished is of no use to a rollback."""
+        for_rollback = entry["complete"] and self.earlier[entry["name"]] and not history
+        return bool(self.now[entry["name"]] or for_rollback)
+
+
+def _revisions_in_use(service: Object) -> set[tuple[str, str]]:
+    status = service.get("status", {})
+    found = {status.get("revision"), status.get("servedRevision")}
+    found |= {instance["revision"] for instance in status.get("instances", ())}
+    return {(service["metadata"]["namespace"], name) for name in found if name}
+
+
+async def _uses(kube: Kube) -> _Uses:
+    """Claims of two namespaces can share one volume, so all namespaces count."""
+    selector = {"labelSelector": contract.SERVICE_LABEL}
+    found = _Uses(defaultdict(set), defaultdict(set))
+
+    def note(uses: dict[str, set[str]], item: Object, entries: list[str]) -> None:
+        metadata = item["metadata"]
+        for entry in entries:
+            uses[entry].add(f"{metadata['namespace']}/{metadata['labels'][contract.SERVICE_LABEL]}")
+
     revisions = await kube.items(path_of("apps/v1", "ControllerRevision"), **selector)
-    for item in (*revisions, *await kube.items(path_of("v1", "Pod"), **selector)):
-        metadata, roles = item["metadata"], (item.get("data") or {}).get("roles", {})
-        service = f"{metadata['namespace']}/{metadata['labels'][contract.SERVICE_LABEL]}"
-        for pod in (item, *(pod for role in roles.values() for pod in role["pods"])):
-            annotations = pod["metadata"].get("annotations", {})
-            for entry in annotations.get(model_cache.ENTRIES_ANNOTATION, "").split():
-                found[entry].add(service)
+    services = await kube.items(path_of(API_VERSION, SERVICE_KIND))
+    in_use = {key for service in services for key in _revisions_in_use(service)}
+    for item in revisions:
+        namespace, name = item["metadata"]["namespace"], item["metadata"]["name"]
+        uses = found.now if (namespace, name) in in_use else found.earlier
+        for role in (item.get("data") or {}).get("roles", {}).values():
+            note(uses, item, model_cache.entries_of(role["pods"][0], namespace))
+    for pod in await kube.items(path_of("v1", "Pod"), **selector):
+        annotations = pod["metadata"].get("annotations", {})
+        note(found.now, pod, annotations.get(model_cache.ENTRIES_ANNOTATION, "").split())
     return found
 
 
@@ -149,14 +182,20 @@ async def run(kube: Kube, namespace: str, arguments: argparse.Namespace) -> int:
 
     entries = await everywhere({node: ["list"] for node in nodes})
     # After the listing, so that a service that is made meanwhile keeps its entries.
-    users = await _users(kube)
+    uses, spared = await _uses(kube), set()
     if arguments.action == "prune":
         removals: dict[str | None, list[str]] = {}
-        for entry in (entry for entry in entries if not users[entry["name"]]):
-            removals.setdefault(entry["node"], ["remove"]).append(entry["name"])
+        for entry in entries:
+            if not uses.keep(entry, history=arguments.history):
+                removals.setdefault(entry["node"], ["remove"]).append(entry["name"])
+            elif not uses.now[entry["name"]]:
+                spared.add(entry["name"])
         entries = await everywhere(removals)
     if entries or not failures:
-        _show([entry | {"usedBy": sorted(users[entry["name"]])} for entry in entries], arguments)
+        users = {e["name"]: sorted(uses.now[e["name"]] | uses.earlier[e["name"]]) for e in entries}
+        _show([entry | {"usedBy": users[entry["name"]]} for entry in entries], arguments)
+    if spared:
+        terminal.remark(f"Entries kept for a rollback: {len(spared)}. --history removes them too.")
     for failure in failures:
         terminal.remark(f"aisctl: {failure}")
     return int(bool(failures))

@@ -7,7 +7,8 @@ from typing import Final
 from ascend_operator.api.base import API_VERSION, SERVICE_KIND, Object
 from ascend_operator.api.spec import SecretKey
 from ascend_operator.plan import command
-from ascend_operator.render import common, engine_pod
+from ascend_operator.render import common, engine_pod, pod_download
+from ascend_operator.render.merge import merge
 from ascend_operator.render.revision import Revision
 from ascend_runtime import contract
 
@@ -65,6 +66,13 @@ def render(service: Object, revision: Revision, runs: list[list[str]], seconds: 
     (engine,) = (c for c in theirs["containers"] if c["name"] == engine_pod.CONTAINER)
     model_path = engine["args"][engine["args"].index("serve") + 1].replace("$$", "$")
     settings = decode["decode"]["args"]
+    scheme, repository, *_ = decode["model"]["uri"]
+    hub_variables = [v for v in engine["env"] if _reaches_hub(v["name"])]
+    initial = (container["name"] for container in theirs.get("initContainers", ()))
+    if scheme == "modelscope" and pod_download.CONTAINER in initial:
+        # The engine's copy is in its own pod.
+        model_path = repository
+        hub_variables = merge(hub_variables, common.plain({"VLLM_USE_MODELSCOPE": "true"}), "env")
     tokenizer = settings.get("--tokenizer", model_path)
     host = f"{metadata['name']}.{metadata['namespace']}.svc"
     shared = [
@@ -80,7 +88,7 @@ def render(service: Object, revision: Revision, runs: list[list[str]], seconds: 
         if PurePosixPath(tokenizer).is_relative_to(mount["mountPath"])
     ]
     volumes = [v for v in theirs["volumes"] if any(v["name"] == m["name"] for m in mounts)]
-    variables = _bypassing_proxy([v for v in engine["env"] if _reaches_hub(v["name"])], host)
+    variables = _bypassing_proxy(hub_variables, host)
     if key := stored.router["router"].get("apiKeySecret"):
         variables.append(common.from_secret(contract.API_KEY, SecretKey.model_validate(key)))
     container = {
