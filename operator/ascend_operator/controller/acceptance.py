@@ -67,7 +67,7 @@ async def _inspect(
     pod = next((pod for pod in service.pods if pod.name == name), None)
     try:
         if pod is None:
-            await writer.create(service.owner, manifest)
+            await writer.children.create(service.owner, manifest)
     except RefusedError as error:
         return failed(str(error))
     if pod and pod.succeeded:
@@ -81,7 +81,7 @@ async def _inspect(
             and service.accepted.reason == "InspectionFailed"
         ):
             with contextlib.suppress(RefusedError):
-                await writer.delete(service.owner, "Pod", name, pod.uid)
+                await writer.children.delete(service.owner, "Pod", name, pod.uid)
         return failed(pod.ending)
     if pod and pod.trouble:
         return failed(pod.trouble)
@@ -177,7 +177,7 @@ async def decide(
         if annotations := _change_cause(service):
             item["metadata"]["annotations"] = annotations
         try:
-            await writer.create(service.owner, item)
+            await writer.children.create(service.owner, item)
         except RefusedError as error:
             return Outcome(
                 Verdict("Unknown", "RevisionRefused", str(error)),
@@ -190,5 +190,7 @@ async def decide(
     if service.stored[stored.name].number < service.last_revision_number:
         # The order of the history is not worth holding up a rollback.
         with contextlib.suppress(RefusedError):
-            await writer.renumber(service.owner, stored.name, number, _change_cause(service))
+            await writer.children.renumber(
+                service.owner, stored.name, number, _change_cause(service)
+            )
     return _accepted(stored, found.service.spec, found.warnings)

@@ -12,7 +12,8 @@ from ascend_operator.controller.kinds import REVISION_KIND
 from ascend_operator.controller.lookups import Lookups
 from ascend_operator.controller.refusals import NameTakenError, RefusedError
 from ascend_operator.controller.snapshot import ServiceSnapshot
-from ascend_operator.controller.writer import Writer, is_as_applied
+from ascend_operator.controller.writer import Writer
+from ascend_operator.controller.writes.children import is_as_applied
 from ascend_operator.lifecycle import conditions, rollout, scaling
 from ascend_operator.lifecycle.causes import Cause, Reason
 from ascend_operator.lifecycle.events import Event
@@ -63,17 +64,17 @@ class Effects:
         for (kind, name), child in self.service.children.items():
             if child.adoptable:
                 with self._noting("WriteRefused"):
-                    await self.writer.adopt(self.service.owner, kind, name)
+                    await self.writer.ownership.adopt(self.service.owner, kind, name)
 
     async def delete_pod(self, pod: Pod, grace: int | None = None) -> None:
         """Delete one of the service's pods."""
         with self._noting("WriteRefused", pod.instance):
-            await self.writer.delete(self.service.owner, "Pod", pod.name, pod.uid, grace)
+            await self.writer.children.delete(self.service.owner, "Pod", pod.name, pod.uid, grace)
 
     async def create_task_pod(self, pod: Object) -> None:
         """Create a pod that belongs to no instance. A refusal is noted under the pod's name."""
         with self._noting("PodBlocked", pod["metadata"]["name"]):
-            await self.writer.create(self.service.owner, pod)
+            await self.writer.children.create(self.service.owner, pod)
 
     async def carry_out(
         self, step: Step, desired: Desired, template_of: rollout.TemplateOf
@@ -101,9 +102,9 @@ class Effects:
         if tails := await self.lookups.log_tails(owner.namespace, pods):
             item = objects.failure_logs(owner, record, tails)
             try:
-                await self.writer.apply(owner, item, self.service.child_for(item))
+                await self.writer.children.apply(owner, item, self.service.child_for(item))
             except RefusedError as error:
-                await self.writer.event(owner, Event("LogLost", str(error), warning=True))
+                await self.writer.service.event(owner, Event("LogLost", str(error), warning=True))
 
     async def _store_deleted_revisions(self, desired: Desired, instances: list[Instance]) -> None:
         service = self.service
@@ -112,14 +113,16 @@ class Effects:
                 number = service.stored[name].number
                 item = objects.stored_revision(service.owner, service.revisions[name], number)
                 with self._noting("WriteRefused"):
-                    await self.writer.create(service.owner, item)
+                    await self.writer.children.create(service.owner, item)
 
     async def _apply_router_objects(self, desired: Desired) -> Cause | None:
         """Returns the cause if something else has one of their names."""
         name_taken = None
         for item in desired.outdated:
             try:
-                await self.writer.apply(self.service.owner, item, self.service.child_for(item))
+                await self.writer.children.apply(
+                    self.service.owner, item, self.service.child_for(item)
+                )
             except RefusedError as error:
                 cause = error.cause("RouterBlocked")
                 self.refused.setdefault(WHOLE_SERVICE, cause)
@@ -131,14 +134,17 @@ class Effects:
         name = names.scalable_role(owner.name, role)
         known = self.service.get(ROLE_KIND, name)
         if known is None:
-            return await self.writer.create(owner, objects.scalable_role(owner, role, asked))
+            await self.writer.children.create(owner, objects.scalable_role(owner, role, asked))
+            return
         if known.detail.replicas != asked:
-            undone = await self.writer.patch_role(owner, name, "spec", {"replicas": asked})
+            undone = await self.writer.children.patch_role(owner, name, "spec", {"replicas": asked})
             if undone and self.service.is_observed:
                 message = (
                     f"spec.{role}.replicas fixes the count at {asked}. Remove it to scale {name}."
                 )
-                await self.writer.event(owner, Event("ReplicasPinned", message, warning=True))
+                await self.writer.service.event(
+                    owner, Event("ReplicasPinned", message, warning=True)
+                )
         leaders = {
             contract.SERVICE_LABEL: owner.name,
             contract.ROLE_LABEL: role,
@@ -150,7 +156,7 @@ class Effects:
             selector=",".join(f"{label}={value}" for label, value in leaders.items()),
         ).dump()
         if known.detail.status != status:
-            await self.writer.patch_role(owner, name, "status", status)
+            await self.writer.children.patch_role(owner, name, "status", status)
 
     async def _budget(
         self, role: str, desired: Desired, records: list[Instance], template_of: rollout.TemplateOf
@@ -160,7 +166,7 @@ class Effects:
         pods = sum(sizes) + to_come * desired.revision.templates[role].size
         budget = objects.disruption_budget(self.service.owner, role, pods, desired.controls)
         if not is_as_applied(budget, known := self.service.child_for(budget)):
-            await self.writer.apply(self.service.owner, budget, known)
+            await self.writer.children.apply(self.service.owner, budget, known)
 
     async def _start_all(self, records: list[Instance]) -> None:
         # What refuses one instance will refuse its like, and may take seconds each time.
@@ -184,7 +190,7 @@ class Effects:
     async def _create(self, item: Object) -> None:
         owner = self.service.owner
         try:
-            await self.writer.create(owner, item)
+            await self.writer.children.create(owner, item)
         except RefusedError as error:
             over_quota = item["kind"] == "Pod" and error.reason == "QuotaExceeded"
             if not (
@@ -192,7 +198,7 @@ class Effects:
             ):
                 raise
             limits.fill(item["spec"], required)
-            await self.writer.create(owner, item)
+            await self.writer.children.create(owner, item)
 
     async def _prune(self, desired: Desired, instances: list[Instance]) -> None:
         service, name = self.service, self.service.owner.name
@@ -210,7 +216,7 @@ class Effects:
             kept = kind == "Pod" or (kind == "ConfigMap" and child_name.endswith("-log"))
             if not kept and (kind, child_name) not in needed:
                 with self._noting("WriteRefused"):
-                    await self.writer.delete(service.owner, kind, child_name, child.uid)
+                    await self.writer.children.delete(service.owner, kind, child_name, child.uid)
 
 
 def revisions_in_use(in_force: Revision, instances: list[Instance]) -> set[str]:

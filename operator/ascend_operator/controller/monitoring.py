@@ -36,7 +36,7 @@ class Collector:
             "ais_operator_errors", "Reconciliations that failed.", self.queue.errors
         )
         yield CounterMetricFamily(
-            "ais_operator_writes", "Writes to the API server.", self.writer.writes
+            "ais_operator_writes", "Writes to the API server.", self.writer.api.writes
         )
         # Prometheus sets `namespace` and `service` from the scrape target.
         which = ["ais_namespace", "ais_name"]

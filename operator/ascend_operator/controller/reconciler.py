@@ -14,7 +14,8 @@ from ascend_operator.controller.lookups import Lookups, next_event_poll
 from ascend_operator.controller.model_cache import ModelCache
 from ascend_operator.controller.queue import Key
 from ascend_operator.controller.snapshot import ServiceSnapshot
-from ascend_operator.controller.writer import Writer, is_as_applied
+from ascend_operator.controller.writer import Writer
+from ascend_operator.controller.writes.children import is_as_applied
 from ascend_operator.lifecycle import conditions, downloads, events, recovery, rollout, scaling
 from ascend_operator.lifecycle.causes import Cause, refusal_reason
 from ascend_operator.lifecycle.conditions import Routing, Verdict
@@ -104,7 +105,7 @@ class Reconciler:
         if "orphan" in service.raw["metadata"].get("finalizers", ()):
             # The garbage collector cannot patch the revisions that earlier releases stored.
             for name in service.details(REVISION_KIND):
-                await self._writer.orphan(service.owner, REVISION_KIND, name)
+                await self._writer.ownership.orphan(service.owner, REVISION_KIND, name)
         gone = Verdict("Unknown", "Terminating", "It is being deleted, and is no longer repaired")
         await self._record(service, service.verdicts | {"Ready": gone, "RolledOut": gone}, {})
 
@@ -214,7 +215,7 @@ class Reconciler:
         before, memory.refused = memory.refused, refused
         new = [cause for key, cause in refused.items() if key not in before]
         for cause in {cause.reason: cause for cause in new}.values():
-            await self._writer.event(service.owner, events.Event(*cause, warning=True))
+            await self._writer.service.event(service.owner, events.Event(*cause, warning=True))
         return refused.keys() != before.keys()
 
     async def _record(
@@ -228,10 +229,10 @@ class Reconciler:
         )
         if after == before:
             return True
-        if not await self._writer.status(service.raw, after.dump()):
+        if not await self._writer.service.status(service.raw, after.dump()):
             return False
         for event in events.between(before, after):
-            await self._writer.event(service.owner, event)
+            await self._writer.service.event(service.owner, event)
         return True
 
 

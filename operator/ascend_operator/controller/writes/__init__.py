@@ -1,0 +1,1 @@
+"""Every change that the operator makes to a cluster."""

@@ -1,0 +1,82 @@
+"""What is written about a service itself: its status and its events."""
+
+import logging
+from datetime import UTC, datetime
+
+from ascend_operator.api.base import API_VERSION, SERVICE_KIND, Object
+from ascend_operator.controller.writes.api import FencedApi
+from ascend_operator.lifecycle.events import Event
+from ascend_operator.render.objects import Owner
+from ascend_runtime.kube import (
+    TRANSIENT_ERRORS,
+    ApiError,
+    key_of,
+    path_of,
+)
+
+_LONGEST_EVENT = 1000
+
+log = logging.getLogger(__name__)
+
+
+class ServiceWriter:
+    def __init__(self, api: FencedApi) -> None:
+        self._api = api
+
+    async def refresh(self, key: tuple[str, str], uid: str) -> Object | None:
+        """kopf misses deletions that fall into a gap of its watch, so look for ourselves."""
+        live = await self._api.kube.find(path_of(API_VERSION, SERVICE_KIND, *key))
+        if live is None:
+            self._api.cache.forget_service(key, uid)
+        elif self._api.cache.remember_service(live):
+            self._api.cache.on_change(key)
+        return live
+
+    async def status(self, service: Object, status: Object) -> bool:
+        """Write a service's status, and return False if the service is gone.
+
+        It fails if there is a newer version, so nothing is ever done on stale memory.
+        """
+        key = key_of(service)
+        metadata = {
+            field: service["metadata"][field]
+            for field in ("name", "namespace", "uid", "resourceVersion")
+        }
+        body = {
+            "apiVersion": API_VERSION,
+            "kind": SERVICE_KIND,
+            "metadata": metadata,
+            "status": status,
+        }
+        try:
+            written = await self._api.write(
+                "PUT", f"{path_of(API_VERSION, SERVICE_KIND, *key)}/status", body
+            )
+        except ApiError as error:
+            if error.status in (404, 409) and not await self.refresh(key, metadata["uid"]):
+                return False
+            raise
+        if key in self._api.cache.services:
+            self._api.cache.remember_service(written)
+        return True
+
+    async def event(self, owner: Owner, event: Event) -> None:
+        """Log an event and post it on the service. One that the cluster does not take is lost."""
+        log.info("%s/%s %s: %s", owner.namespace, owner.name, event.reason, event.message)
+        now = datetime.now(UTC).strftime("%Y-%m-%dT%H:%M:%SZ")
+        service = {"name": owner.name, "namespace": owner.namespace, "uid": owner.uid}
+        body = {
+            "metadata": {"generateName": f"{owner.name}."},
+            "involvedObject": {"apiVersion": API_VERSION, "kind": SERVICE_KIND, **service},
+            "type": "Warning" if event.warning else "Normal",
+            "reason": event.reason,
+            "message": event.message[:_LONGEST_EVENT],
+            "source": {"component": "ascend-operator"},
+            "firstTimestamp": now,
+            "lastTimestamp": now,
+            "count": 1,
+        }
+        try:
+            await self._api.write("POST", path_of("v1", "Event", owner.namespace), body)
+        except TRANSIENT_ERRORS as error:
+            log.warning("An event was lost: %r", error)
