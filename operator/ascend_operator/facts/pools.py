@@ -59,6 +59,8 @@ class NodePool:
         # The plugin treats a policy that it does not know like the first Ascend 910 servers.
         unknown = Policy((1, 2, 4, 8), (self.devices_per_node,), since=(0, 0))
         policy = POLICIES.get(self.policy or "", unknown)
+        if policy.whole_nodes:
+            return [self.devices_per_node]
         return [count for count in every if count in (policy.alone if alone else policy.together)]
 
 

@@ -4,6 +4,8 @@ from collections.abc import Container
 from dataclasses import dataclass
 from typing import Final
 
+_MULTILEVEL = "multilevel"
+
 
 @dataclass(frozen=True)
 class Policy:
@@ -14,6 +16,8 @@ class Policy:
     together: Container[int]
     # The first MindCluster release that knows it.
     since: tuple[int, int]
+    # It gives a pod only a node whose free devices are all that the pod asks for.
+    whole_nodes: bool = False
 
 
 def _any_of(sizes: Container[int], since: tuple[int, int]) -> Policy:
@@ -43,9 +47,21 @@ POLICIES: Final = {
     "chip8-node8-sp": Policy(_up_to(8), (8,), (26, 0)),
     "chip8-node8-ra64-sp": Policy(_up_to(8), (8,), (26, 0)),
     "chip8-node16": _any_of((*_up_to(8), *_pairs(16)), (7, 3)),
+    _MULTILEVEL: Policy((), (), (26, 0), whole_nodes=True),
 }
 
 
 def keeps_in_one_superpod(policy: str | None) -> bool:
     """Whether the plugin places all of a gang's `sp-block` devices in one superpod."""
     return policy is not None and policy.endswith("-sp")
+
+
+def annotations(policy: str, pod_sizes: list[int]) -> dict[str, str]:
+    """What the plugin needs to know of a gang with pods of these device counts."""
+    found = {"huawei.com/schedule_policy": policy}
+    if keeps_in_one_superpod(policy):
+        found["sp-block"] = str(sum(pod_sizes))
+    if policy == _MULTILEVEL:
+        # All its nodes lie in one group of the network's lowest level.
+        found["huawei.com/affinity-config"] = f"level1={len(pod_sizes)}"
+    return found

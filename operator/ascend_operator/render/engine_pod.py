@@ -91,9 +91,7 @@ def gang_annotations(service: ResolvedService, members: list[layout.Member]) -> 
     """What the Ascend plugin of Volcano reads, from both the PodGroup and its pods."""
     found = {"huawei.com/schedule_minAvailable": str(len(members))}
     if policy := service.pool.policy:
-        found["huawei.com/schedule_policy"] = policy
-        if volcano.keeps_in_one_superpod(policy):
-            found["sp-block"] = str(sum(member.devices for member in members))
+        found |= volcano.annotations(policy, [member.devices for member in members])
     return found
 
 

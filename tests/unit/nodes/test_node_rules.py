@@ -11,6 +11,7 @@ from ascend_operator.facts.volcano import POLICIES
 from ascend_operator.plan.resolved import ResolvedService
 from ascend_sandbox.cluster.mindcluster import volcano
 from tests.unit.admission.builders import rules, spec
+from tests.unit.plan import rendering
 
 PRIVILEGED = "podTemplate: {spec: {containers: [{name: %s, securityContext: {privileged: true}}]}}"
 ENGINE, SIDECAR = PRIVILEGED % "engine", PRIVILEGED % "agent, image: a"
@@ -107,3 +108,13 @@ def test_pod_sizes_are_those_that_the_sandboxs_scheduler_takes(policy, pods):
 )
 def test_experts_that_could_straddle_superpods(changes, accelerator, pool, warns):
     assert ("superpod" in rules(findings(changes, accelerator, **pool))) == warns
+
+
+def test_the_multilevel_policy_takes_whole_nodes_and_is_told_how_many():
+    pool = {"scheduler": "volcano", "policy": "multilevel"}
+    assert rules(findings("decode: {parallelism: {tensor: 4}}", **pool)) == {"pod-size"}
+    assert not findings(f"decode: {{{EXPERTS}}}", **pool)
+    site = Site.model_validate({"pools": {"a2": {"accelerator": "A2", **pool}}})
+    objects = rendering.everything(Spec.model_validate(spec(f"decode: {{{EXPERTS}}}")), site=site)
+    (gang,) = (item for item in objects if item["kind"] == "PodGroup")
+    assert gang["metadata"]["annotations"]["huawei.com/affinity-config"] == "level1=4"
