@@ -114,6 +114,10 @@ _GLM_5 = {
     "index_n_heads": 32,
     "num_nextn_predict_layers": 1,
 }
+_GLM_5_2 = _GLM_5 | {
+    "max_position_embeddings": 1048576,
+    "indexer_types": ["full", "full", *["full", "shared", "shared", "shared"] * 19],
+}
 _KIMI_TEXT = {
     **_decoder("DeepseekV3ForCausalLM", "kimi_k2", 61, 7168, 64, 64, 18432, 163840, 262144),
     **_latent(query_rank=1536, experts=384, shared=1, expert_width=2048, dense_layers=1),
@@ -154,8 +158,8 @@ SHAPES = {
     "DeepSeek-V4-Flash": _DEEPSEEK_V4 | {"quantization_config": _FP8, "expert_dtype": "fp4"},
     "DeepSeek-V4-Flash-W8A8": _DEEPSEEK_V4,
     "GLM-5": _GLM_5,
-    # An assumption: GLM-5's sizes, with the length that the GLM-5.2 tutorial serves.
-    "GLM-5.2-W4A8C8": _GLM_5 | {"max_position_embeddings": 1048576},
+    "GLM-5.2": _GLM_5_2,
+    "GLM-5.2-W4A8C8": _GLM_5_2,
     "Kimi-K2.5": _kimi(
         quantization_config=_INT4
         | {"ignore": ["lm_head", "re:.*self_attn.*", "re:.*shared_experts.*"]}
@@ -230,6 +234,11 @@ SHAPES = {
         vocab_size=248320,
         layer_types=[*["linear_attention"] * 3, "full_attention"] * 10,
         linear_num_key_heads=16,
+        linear_num_value_heads=32,
+        linear_key_head_dim=128,
+        linear_value_head_dim=128,
+        mamba_ssm_dtype="float32",
+        attn_output_gate=True,
         mtp_num_hidden_layers=1,
     ),
 }

@@ -46,12 +46,13 @@ def cache_heads(shape: Shape) -> int:
     return 1 if shape.latent_attention else shape.kv_heads or shape.heads or 1
 
 
-def _head_size(shape: Shape) -> int:
+def head_size(shape: Shape) -> int:
+    """The width of one attention head."""
     return shape.head_size or (shape.hidden or 0) // (shape.heads or 1)
 
 
 def _attention(shape: Shape, hidden: int, heads: int) -> tuple[int, int]:
-    size, query_rank = _head_size(shape), shape.query_rank or 0
+    size, query_rank = head_size(shape), shape.query_rank or 0
     if shape.latent_rank:
         rotary, key, value = shape.rotary_size or 0, shape.key_size or 0, shape.value_size or 0
         queries = (query_rank or hidden) * (key + rotary)
@@ -60,7 +61,8 @@ def _attention(shape: Shape, hidden: int, heads: int) -> tuple[int, int]:
     if shape.compressed_layers:
         output = (shape.output_rank or 0) * (heads * size + (shape.output_groups or 1) * hidden)
         return query_rank * heads * size + output, hidden * (query_rank + size)
-    return 2 * hidden * heads * size, 2 * hidden * cache_heads(shape) * size
+    matrices = 3 if shape.gated_attention else 2
+    return matrices * hidden * heads * size, 2 * hidden * cache_heads(shape) * size
 
 
 def count(shape: Shape) -> Weights | None:
@@ -74,13 +76,16 @@ def count(shape: Shape) -> Weights | None:
         after_dense = max(0, layers - (shape.leading_dense_layers or 0))
         sparse = shape.expert_layers or after_dense // (shape.expert_layer_step or 1)
     dense = max(0, (shape.ffn_only_layers or layers) - sparse)
-    attending = max(0, layers - (shape.ffn_only_layers or 0))
+    # A recurrent layer projects to queries, keys, values and a gate, and back from the values.
+    recurrent_width = 2 * (shape.linear_keys or 0) + 3 * (shape.linear_values or 0)
+    recurrent = (shape.linear_layers or 0) if recurrent_width else 0
+    attending = max(0, layers - (shape.ffn_only_layers or 0) - recurrent)
     shared = shape.shared_intermediate or (shape.shared_experts or 0) * expert
     split, key_value = _attention(shape, hidden, heads)
     matrices = 2 if shape.ungated else 3
     return Weights(
         embeddings=(shape.vocabulary or 0) * hidden * (2 if shape.tied_embeddings is False else 1),
-        attention=attending * split,
+        attention=attending * split + recurrent * hidden * recurrent_width,
         key_value=attending * key_value,
         feed_forward=matrices * hidden * (dense * (shape.intermediate or 0) + sparse * shared),
         experts=matrices * (shape.expert_hidden or hidden) * sparse * (shape.experts or 0) * expert,
@@ -92,18 +97,30 @@ def prediction_layer(shape: Shape) -> Shape:
     plain = dict.fromkeys(
         ("leading_dense_layers", "expert_layers", "expert_layer_step", "ffn_only_layers")
     )
-    attention = dict.fromkeys(("linear_layers", "sliding_layers"))
+    attention = dict.fromkeys(("linear_layers", "sliding_layers", "index_layers"))
     return shape.model_copy(update=plain | attention | {"layers": shape.prediction_layers})
 
 
 def cached_values(shape: Shape, tokens: int, tensor: int) -> float:
     """The values that one tensor rank caches for a request, over all layers."""
-    if shape.compressed_layers:
-        return tokens * shape.compressed_layers * _head_size(shape)
     sliding = shape.sliding_layers or 0
+    if shape.compressed_layers:
+        recent = sliding * min(tokens, shape.window or 0)
+        return (tokens * shape.compressed_layers + recent) * head_size(shape)
     without_cache = (shape.linear_layers or 0) + (shape.ffn_only_layers or 0)
     full = max(0, (shape.layers or 0) - without_cache - sliding)
     positions = full * tokens + sliding * min(tokens, shape.window or tokens)
     if shape.latent_rank:
         return positions * (shape.latent_rank + (shape.rotary_size or 0))
-    return positions * 2 * -(-cache_heads(shape) // tensor) * _head_size(shape)
+    return positions * 2 * -(-cache_heads(shape) // tensor) * head_size(shape)
+
+
+def index_values(shape: Shape, tokens: int) -> float:
+    """The index keys that each rank caches for a request, where attention is sparse."""
+    every_layer = shape.layers if shape.sparse_attention else 0
+    return tokens * (shape.index_layers or every_layer or 0) * (shape.index_size or 0)
+
+
+def state_values(shape: Shape, tensor: int) -> float:
+    """The recurrent state that one tensor rank keeps for a request of any length."""
+    return (shape.linear_layers or 0) * (shape.state_size or 0) / tensor

@@ -46,6 +46,8 @@ class Shape(_Stored):
     heads: int | None = None
     kv_heads: int | None = None
     head_size: int | None = None
+    # Each query comes with a gate of its own width.
+    gated_attention: bool = False
     query_rank: int | None = None
     latent_rank: int | None = None
     rotary_size: int | None = None
@@ -55,11 +57,18 @@ class Shape(_Stored):
     output_groups: int | None = None
     index_top_k: int | None = None
     index_size: int | None = None
+    # The sum, over the layers that cache index keys, of 1 / compression ratio.
+    index_layers: float | None = None
     # The sum over layers of 1 / compression ratio, where the cache is compressed.
     compressed_layers: float | None = None
     # Layers with a recurrent state in place of a KV cache. The model is then "hybrid".
     linear_layers: int | None = None
     linear_key_heads: int | None = None
+    # In one such layer: the width of all its keys and of all its values, and its state's size.
+    linear_keys: int | None = None
+    linear_values: int | None = None
+    state_size: int | None = None
+    state_dtype: str | None = None
     # Layers that have only an FFN, where each layer does one job, as in Nemotron-H.
     ffn_only_layers: int | None = None
     sliding_layers: int | None = None

@@ -54,6 +54,8 @@ _COUNTS = {
 }
 # Nemotron-H's letters for its layers, each of which does one job.
 _LAYER_LETTERS = {"M": "mamba", "*": "attention", "E": "moe", "-": "mlp"}
+# Of DeepSeek-V4's layers, those with this compression ratio have an indexer.
+_INDEXED_RATIO = 4
 
 
 def _layer_kinds(text: Object, layers: int | None) -> Object:
@@ -83,6 +85,39 @@ def _layer_kinds(text: Object, layers: int | None) -> Object:
         "sliding_layers": sliding if window else None,
         "compressed_layers": sum(1 / ratio for ratio in ratios) if ratios else None,
     }
+
+
+def _recurrent_sizes(text: Object) -> Object:
+    """Gated delta nets, Kimi's delta attention and Mamba-2 keep a matrix for each value head."""
+    delta = as_object(text.get("linear_attn_config"))
+
+    def stated(*values: object) -> int:
+        return next(filter(None, map(as_count, values)), 0)
+
+    heads = stated(*map(text.get, ("linear_num_value_heads", "mamba_num_heads", "mamba_n_heads")))
+    value = stated(*map(text.get, ("linear_value_head_dim", "mamba_head_dim", "mamba_d_head")))
+    key = stated(*map(text.get, ("linear_key_head_dim", "ssm_state_size", "mamba_d_state")))
+    key_heads = stated(*map(text.get, ("linear_num_key_heads", "n_groups", "mamba_n_groups")))
+    if delta:
+        heads = key_heads = stated(delta.get("num_heads"))
+        key = value = stated(delta.get("head_dim"))
+    return {
+        "linear_keys": as_count(key_heads * key),
+        "linear_values": as_count(heads * value),
+        "state_size": as_count(heads * value * key),
+        "state_dtype": as_name(text.get("mamba_ssm_dtype") or text.get("mamba_ssm_cache_dtype")),
+    }
+
+
+def _index_layers(text: Object, layers: int | None) -> float | None:
+    """None where every layer of a sparse model has an indexer, or the model has none."""
+    if ratios := as_list(text.get("compress_ratios"))[:layers]:
+        return ratios.count(_INDEXED_RATIO) / _INDEXED_RATIO
+    if kinds := as_list(text.get("indexer_types")):
+        return len(kinds) - kinds.count("shared")
+    marked = as_list(as_object(text.get("sparse_attention_config")).get("sparse_attention_freq"))
+    named = [kind for kind in as_list(text.get("layer_types")) if kind == "minimax_m3_sparse"]
+    return sum(map(bool, marked)) or len(named) or None
 
 
 def _mentions_experts(text: Object) -> bool:
@@ -115,9 +150,14 @@ def shape_of(config: Object) -> Shape:
         "rope_factor": factor if isinstance(factor, int | float) and 0 < factor < 2**20 else None,
         "ungated": text.get("mlp_hidden_act") == "relu2" or None,
         "mentions_experts": _mentions_experts(text) or None,
+        "gated_attention": text.get("attn_output_gate") is True or None,
+        "index_layers": _index_layers(text, found["layers"]),
         **_layer_kinds(text, found["layers"]),
+        **_recurrent_sizes(text),
         **quantization.shape_fields(text),
     }
+    if block_sparse := as_object(text.get("sparse_attention_config")):
+        found["index_size"] = as_count(block_sparse.get("sparse_index_dim"))
     if text.get("multi_query") is True and not text.get("new_decoder_architecture"):
         found["kv_heads"] = 1
     return Shape(**{field: value for field, value in found.items() if value is not None})

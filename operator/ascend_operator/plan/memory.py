@@ -5,6 +5,7 @@ from typing import Final
 
 from ascend_operator.engines import args
 from ascend_operator.engines.profile import DEFAULT_MEMORY_USE
+from ascend_operator.engines.values import as_integer
 from ascend_operator.facts import chips, footprint
 from ascend_operator.facts.footprint import Weights
 from ascend_operator.facts.model import Checkpoint, Shape
@@ -146,23 +147,66 @@ def _weights(
     return Bytes(max(0, floor), max(0, found.estimate - spared + draft / role.layout.tensor))
 
 
+def state_dtypes(service: ResolvedService, role: ResolvedRole) -> tuple[str, str]:
+    """The types of a hybrid model's convolution state and of its recurrent state."""
+
+    def chosen(flag: str, otherwise: str) -> str:
+        value = str(role.settings.get(flag, "auto"))
+        return otherwise if value == "auto" else value
+
+    # vLLM runs a float32 checkpoint in bfloat16.
+    own = "float16" if role.shape.dtype == "float16" else "bfloat16"
+    convolution = chosen("--mamba-cache-dtype", service.spec.model.dtype or own)
+    return convolution, chosen("--mamba-ssm-cache-dtype", role.shape.state_dtype or convolution)
+
+
+def state_block_size(service: ResolvedService, role: ResolvedRole) -> int | None:
+    """The tokens whose keys take as much room as one layer's recurrent state."""
+    shape, tensor = role.shape, role.layout.tensor
+    keys = shape.latent_rank or footprint.head_size(shape)
+    if not (shape.state_size and keys):
+        return None
+    state_bits = shape.state_size // tensor * _plain_bits(state_dtypes(service, role)[1])
+    key_bits = keys * -(-footprint.cache_heads(shape) // tensor) * _cache_bits(service, role)[0]
+    return state_bits // key_bits
+
+
+def _cache_bits(service: ResolvedService, role: ResolvedRole) -> tuple[int, int]:
+    """The likeliest width of a cached value, and the least that it can be."""
+    kind = str(role.settings.get("--kv-cache-dtype", "auto"))
+    plain, slim = _plain_bits(service.spec.model.dtype), service.facts and service.facts.model_slim
+    if "16" in kind:
+        return 16, 16
+    if kind != "auto":
+        return (8, 8) if "8" in kind and "turbo" not in kind else (4, 3)
+    by_option = role.profile.behaviour.sparse_cache_by_option and role.is_on("enable_sparse_sfa_c8")
+    if by_option or (slim and slim.quantised_cache):
+        return 8, 8
+    return plain, 8 if service.quantization and not slim else plain
+
+
+def _index_bits(role: ResolvedRole) -> int:
+    kind = str(role.key("--attention-config", "indexer_kv_dtype") or "auto")
+    if kind.endswith("4"):
+        return 4
+    by_option = role.profile.behaviour.sparse_cache_by_option and role.is_on("enable_sparse_li_c8")
+    # DeepSeek-V4's index is always quantised.
+    return 8 if kind.endswith("8") or by_option or role.shape.compressed_layers else 16
+
+
+def _state_bytes(service: ResolvedService, role: ResolvedRole) -> float:
+    """Each drafted token gets a state of its own, since the draft may be rejected there."""
+    drafts = as_integer((role.speculation or {}).get("num_speculative_tokens")) or 0
+    values = footprint.state_values(role.shape, role.layout.tensor) / role.layout.pipeline
+    return values * (1 + max(0, drafts)) * _plain_bits(state_dtypes(service, role)[1]) / 8
+
+
 def _cache(service: ResolvedService, role: ResolvedRole, tokens: int) -> Bytes:
     shape, sizes = role.shape, role.layout
     if role.name == "ffn" or role.is_on("sparse_kv_offload_config.enabled"):
         return Bytes(0, 0)
-    kind = str(role.settings.get("--kv-cache-dtype", "auto"))
-    bits = fewest = _plain_bits(service.spec.model.dtype)
-    slim = service.facts and service.facts.model_slim
-    if "16" in kind:
-        bits = fewest = 16
-    elif kind != "auto":
-        bits = fewest = 8 if "8" in kind and "turbo" not in kind else 3
-    elif slim and slim.quantised_cache:
-        bits = fewest = 8
-    elif service.quantization and not slim:
-        fewest = 8
+    bits, fewest = _cache_bits(service, role)
     values = footprint.cached_values(shape, tokens, sizes.tensor)
-    index = tokens * (shape.layers or 0) * (shape.index_size or 0) if shape.sparse_attention else 0
     sharing = (
         sizes.pipeline * sizes.decode_context * (sizes.tensor if role.is_on("enable_kvpp") else 1)
     )
@@ -172,7 +216,8 @@ def _cache(service: ResolvedService, role: ResolvedRole, tokens: int) -> Bytes:
     drafting = draft.shape if draft else _prediction_layers(role)
     if drafting and not drafting.compressed_layers:
         values += footprint.cached_values(drafting, tokens, sizes.tensor)
-    return Bytes(floor, (values + index) * bits / 8 / sharing)
+    index = footprint.index_values(shape, tokens) * _index_bits(role)
+    return Bytes(floor, (values * bits + index) / 8 / sharing + _state_bytes(service, role))
 
 
 def of(service: ResolvedService, role: ResolvedRole) -> Footprint | None:

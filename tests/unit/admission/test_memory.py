@@ -100,3 +100,30 @@ def test_the_mc2_buffer_is_what_the_kernel_asks_for(model, rows, mebibytes):
         "accelerator: A3, decode: {parallelism: {data: 2, expert: true}}", model
     ).service
     assert hccl.mc2_buffer_mib(service, service.roles["decode"], rows) == mebibytes
+
+
+def _request_bytes(model, *words, tensor=1):
+    decode = {"parallelism": {"tensor": tensor}, "args": list(words)}
+    service = judge({"decode": decode}, model).service
+    return memory.of(service, service.roles["decode"]).cache.estimate
+
+
+def test_glm_5_2_caches_index_keys_only_in_the_layers_that_have_an_indexer():
+    latent, index = 78 * (512 + 64), 21 * 128
+    assert _request_bytes("GLM-5.2") == 4096 * 2 * (latent + index)
+    assert _request_bytes("GLM-5.2", "--kv-cache-dtype=int8") == 4096 * (latent + 2 * index)
+    assert _request_bytes("GLM-5.2", "-ac.indexer_kv_dtype=int8") == 4096 * (2 * latent + index)
+
+
+def test_a_hybrid_model_keeps_a_state_for_each_drafted_token():
+    layer, state = 4096 * 2 * 256 * 2, 30 * 16 * 128 * 128 * 4
+    model, drafting = "Qwen3.5-35B-A3B", ("--spec-method=mtp", "--spec-tokens=3")
+    assert _request_bytes(model, tensor=2) == 10 * layer + state
+    assert _request_bytes(model, *drafting, tensor=2) == 11 * layer + 4 * state
+    halved = _request_bytes(model, "--mamba-ssm-cache-dtype=bfloat16", tensor=2)
+    assert halved == 10 * layer + state / 2
+
+
+def test_deepseek_v4_caches_a_window_compressed_keys_and_an_index():
+    rows = 43 * 128 + 21 * 4096 / 4 + 20 * 4096 / 128
+    assert _request_bytes("DeepSeek-V4-Flash-W8A8") == rows * 512 * 2 + 21 * 4096 / 4 * 128
