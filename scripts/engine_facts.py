@@ -30,11 +30,17 @@ _POOLING_KINDS = (
 )
 
 
-def _parses(action: argparse.Action, sample: str) -> Any:
+def _parses(action: argparse.Action, sample: str, refused: Any = None) -> Any:
     try:
         return action.type(sample) if callable(action.type) else sample
     except (argparse.ArgumentTypeError, ValueError, TypeError):
-        return None
+        return refused
+
+
+def _is_optional(action: argparse.Action) -> bool:
+    """Whether the word None stands for no value."""
+    takes_one = action.nargs in (None, "?") and callable(action.type)
+    return takes_one and _parses(action, "None", refused=True) in (None, "")
 
 
 def _kind(action: argparse.Action) -> str:
@@ -117,10 +123,26 @@ def _flags(parser: argparse.ArgumentParser, engine_flags: set[str]) -> dict[str,
             flag |= _constraints(fields[action.dest], flag["kind"])
         if action.choices:
             flag["choices"] = sorted(map(str, action.choices))
+        if _is_optional(action):
+            flag["optional"] = True
         if name not in engine_flags:
             flag["server"] = True
         flags[name] = flag
+    _add_registered_choices(flags)
     return flags
+
+
+def _add_registered_choices(flags: dict[str, Any]) -> None:
+    """Later releases type these as any text, and check them against a registry."""
+    from vllm.config import cache, speculative
+
+    if hasattr(cache, "KV_CACHE_DTYPES"):
+        flags["--kv-cache-dtype"]["choices"] = sorted(cache.KV_CACHE_DTYPES)
+    if hasattr(speculative, "registered_speculative_methods"):
+        built_in = typing.get_args(speculative.SpeculativeMethod)
+        methods = sorted({*built_in, *speculative.registered_speculative_methods()})
+        flags["--spec-method"]["choices"] = methods
+        flags["--speculative-config"]["keys"]["method"] = methods
 
 
 def _folder(package: str) -> Path:

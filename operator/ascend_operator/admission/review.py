@@ -2,11 +2,13 @@
 
 from dataclasses import dataclass, replace
 
-from ascend_operator.admission import edits, nearest, topics
+from ascend_operator.admission import edits, nearest, other_releases, topics
 from ascend_operator.admission.findings import Finding
 from ascend_operator.admission.rules import basics, schema, waivers
 from ascend_operator.api.site import Site
 from ascend_operator.api.spec import Spec
+from ascend_operator.engines import images
+from ascend_operator.engines.profile import RELEASES
 from ascend_operator.facts.model import ModelFacts
 from ascend_operator.plan.identity import Identity
 from ascend_operator.plan.resolved import ResolvedService
@@ -42,6 +44,34 @@ def _about_layout(finding: Finding) -> bool:
     return topics.BY_ID[finding.rule].about_layout
 
 
+def _with_earlier_release(service: ResolvedService, found: list[Finding]) -> list[Finding]:
+    """Offer our previous image for each error that its release would not give."""
+    release, spec = service.profile.release, service.spec
+    earlier = [
+        r for r in RELEASES[: RELEASES.index(release)] if r in images.RUNTIME_RELEASES.values()
+    ]
+    if not earlier or all(finding.severity != "error" for finding in found):
+        return found
+    runtime = spec.runtime.model_copy(update={"release": earlier[-1], "image": None})
+    there = ResolvedService.of(
+        service.name, spec.model_copy(update={"runtime": runtime}), service.site, service.facts
+    )
+    remaining = {(f.rule, f.field) for f in topics.check_all(there) if f.severity == "error"}
+    if remaining - {(finding.rule, finding.field) for finding in found}:
+        return found
+    return [
+        finding
+        if finding.severity != "error"
+        or (finding.rule, finding.field) in remaining
+        or finding.field == "spec.runtime.image"
+        or other_releases.FIELD in finding.fix
+        else replace(
+            finding, fix=f"{finding.fix} Or {other_releases.way_out(earlier[-1:])}.".strip()
+        )
+        for finding in found
+    ]
+
+
 def _judge(service: ResolvedService, *, with_layout: bool) -> list[Finding]:
     waived = service.spec.waive
     found = [
@@ -51,6 +81,7 @@ def _judge(service: ResolvedService, *, with_layout: bool) -> list[Finding]:
         for finding in topics.check_all(service)
         if with_layout or not _about_layout(finding)
     ]
+    found = _with_earlier_release(service, found)
     errors = [finding for finding in found if finding.severity == "error"]
     advice = nearest.advice(service, errors) if any(map(_about_layout, errors)) else ""
 

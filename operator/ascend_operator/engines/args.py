@@ -143,6 +143,13 @@ def settings(words: list[str], profile: EngineProfile) -> dict[str, Any]:
     return whole | dotted
 
 
+def is_unset(flag: str, value: object, profile: EngineProfile) -> bool:
+    """Whether the engine reads this value of `settings` as no value at all."""
+    if flag == "--reasoning-parser" and str(value).lower() == "none":
+        value = "None"
+    return value in ("", "None") and bool(profile.flags.get(flag, {}).get("optional"))
+
+
 def speculation(given: dict[str, Any]) -> dict[str, Any] | None:
     """The speculative configuration in `settings`, with its three shorthand flags folded in."""
     whole = given.get("--speculative-config")

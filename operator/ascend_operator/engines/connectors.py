@@ -20,9 +20,18 @@ class KvConnector:
     copies_states_whole: bool = False
     # It can pull a cache that enable_kvpp spreads over prefill's ranks.
     kv_pipeline: bool = False
+    # A decode rank can take its share of one prefill rank, so prefill may be the narrower role.
+    narrower_prefill: bool = False
+    # It can pull from a pipeline whose stages have prefill context parallelism.
+    staged_prefill_context: bool = False
 
 
-_SECOND_VERSION = KvConnector(both_roles_listen=True, told_layer_partition=False)
+_SECOND_VERSION = KvConnector(
+    both_roles_listen=True,
+    told_layer_partition=False,
+    narrower_prefill=True,
+    staged_prefill_context=True,
+)
 KV_CONNECTORS: Final = {
     "MooncakeConnectorV1": KvConnector(),
     "MooncakeConnectorV2": replace(_SECOND_VERSION, kv_pipeline=True),

@@ -44,8 +44,8 @@ KV_FLAGS: Final = {
     "--default-chat-template-kwargs": KvFlag(),
     "--hf-overrides": KvFlag(),
     "--mm-processor-kwargs": KvFlag(),
-    "--mamba-cache-dtype": KvFlag("auto"),
-    "--mamba-ssm-cache-dtype": KvFlag("auto"),
+    "--mamba-cache-dtype": KvFlag(must_match=False),
+    "--mamba-ssm-cache-dtype": KvFlag(must_match=False),
     "--kv-cache-dtype-skip-layers": KvFlag(),
     "--disable-sliding-window": KvFlag(),
     "--code-revision": KvFlag(),
@@ -124,6 +124,14 @@ class EngineProfile:
         """The model runner that the engine ends up with."""
         return asked if asked in self.runners else self.runners[0]
 
+    def choices(self, flag: str) -> list[str] | None:
+        """The values that one of its flags takes, or None if any will do."""
+        parsers = {
+            "--reasoning-parser": self.reasoning_parsers,
+            "--tool-call-parser": self.tool_parsers,
+        }
+        return parsers.get(flag) or self.flags[flag].get("choices")
+
     def has(self, setting: str) -> bool:
         """Whether it reads a variable, a flag or a dotted key, and takes the value after any =."""
         path, equals, value = setting.partition("=")
@@ -132,14 +140,14 @@ class EngineProfile:
         name, *keys = path.split(".")
         if (flag := self.flags.get(name)) is None:
             return False
-        shape: Any = flag.get("keys") or flag.get("choices")
+        shape: Any = flag.get("keys") or self.choices(name)
         if name == "--additional-config":
             shape = self.additional_config
         for key in keys:
             if isinstance(shape, dict) and key not in shape:
                 return False
             shape = shape[key] if isinstance(shape, dict) else None
-        return not (equals and isinstance(shape, list)) or value in shape
+        return not (equals and isinstance(shape, list)) or value in map(str, shape)
 
     def other_name(self, setting: str) -> str | None:
         """What this release calls a setting that it lacks under this name."""

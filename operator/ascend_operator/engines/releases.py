@@ -6,13 +6,18 @@ from typing import Final
 
 @dataclass(frozen=True)
 class Behaviour:
-    """How one release's own checks differ. The defaults are those of the pin."""
+    """How one release's own checks differ. The defaults are those of 0.30."""
 
     # The model runner on which prefill context parallelism works.
     prefill_context_runner: str = "V2"
     prefill_context_with_data: bool = True
     # Beside a KV connector it needs the cache interleaved by blocks, as decode context does.
     prefill_context_interleaves: bool = False
+    prefill_context_with_pipeline: bool = False
+    prefill_context_with_lora: bool = False
+    prefill_context_with_media: bool = False
+    # The speculation methods that go with it. None stands for all.
+    prefill_context_methods: tuple[str, ...] | None = ("dspark", "eagle3", "mtp")
     decode_context_with_grouped_queries: bool = True
     # FlashComm1 raises on a layout that cannot use it, where other releases turn it off.
     flashcomm_insists: bool = False
@@ -38,6 +43,12 @@ class Behaviour:
     w4a8_in_groups: bool = False
     # Otherwise the fp8 method runs only DeepSeek-V4's checkpoints.
     general_fp8: bool = True
+    # In a hybrid model, a block that is larger than a recurrent state overwrites such states.
+    large_blocks_overwrite_states: bool = False
+    # A pod that only lends its devices to a rank imports the reasoning parser's plugin too.
+    headless_imports_parser: bool = True
+    # The values of --attention-backend that it keeps, each with the model type that uses it.
+    attention_backends: tuple[tuple[str, str], ...] = ()
 
 
 BEHAVIOURS: Final = {
@@ -45,6 +56,9 @@ BEHAVIOURS: Final = {
         prefill_context_runner="V1",
         prefill_context_with_data=False,
         prefill_context_interleaves=True,
+        prefill_context_with_lora=True,
+        prefill_context_with_media=True,
+        prefill_context_methods=None,
         flashcomm_insists=True,
         sparse_cache_by_option=True,
         pipeline_drafts_on_decode=False,
@@ -52,15 +66,21 @@ BEHAVIOURS: Final = {
         projection_split_offloads=False,
         w4a8_in_groups=True,
         general_fp8=False,
+        large_blocks_overwrite_states=True,
+        headless_imports_parser=False,
     ),
     "0.30.0rc2": Behaviour(),
     "0.35.0rc1": Behaviour(
+        prefill_context_with_pipeline=True,
+        prefill_context_with_media=True,
+        prefill_context_methods=("dflash", "dspark", "eagle3", "mtp"),
         decode_context_with_grouped_queries=False,
         pads_capture_sizes=True,
         least_fine_grained_size=2,
         fine_grained_with_pipeline=False,
         speculation_only_on_v1=("medusa", "mlp_speculator"),
         largest_fused_mc2=3,
+        attention_backends=(("FLASHMLA_MEGA_ATTN_DSV41", "deepseek_v41"),),
     ),
 }
 

@@ -103,6 +103,7 @@ def _role(name: str, spec: Spec, profile: EngineProfile, facts: ModelFacts | Non
     settings |= args.settings(engine.args, profile)
     # A rule on arguments reports these; the others need not guard against them.
     settings = {k: v for k, v in settings.items() if not values.unstorable(v, k)}
+    settings = {k: v for k, v in settings.items() if not args.is_unset(k, v, profile)}
     shape = facts.shape if facts else Shape()
     if facts and isinstance(overrides := settings.get("--hf-overrides"), dict):
         shape = model_config.overridden(shape, overrides)

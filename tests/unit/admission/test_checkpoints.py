@@ -10,6 +10,7 @@ from tests.support.shapes import SHAPES
 from tests.unit.admission.builders import rules, spec
 from tests.unit.plan import services
 
+ON_310P = "accelerator: 310P, model: {dtype: float16}"
 DESCRIPTION = "quant_model_description.json"
 ATTENTION = "model.layers.0.self_attn.o_proj.weight"
 EXPERT = "model.layers.0.mlp.experts.0.up_proj.weight"
@@ -38,7 +39,7 @@ def _by(strategy, bits=8, **more):
             "",
             "quantization-scheme",
         ),
-        ({DESCRIPTION: {EXPERT: "W4A8_DYNAMIC"}}, None, "accelerator: 310P", "quantization-scheme"),
+        ({DESCRIPTION: {EXPERT: "W4A8_DYNAMIC"}}, None, ON_310P, "quantization-scheme"),
         ({DESCRIPTION: {EXPERT: "W8A8_MXFP8"}}, None, "", "quantization-chip"),
         ({DESCRIPTION: {EXPERT: "W8A8_MXFP8"}}, None, "accelerator: A5", None),
         ({DESCRIPTION: {"kv_cache_type": "C8"}}, None, "prefill: {}", "quantization-cache"),

@@ -108,16 +108,20 @@ def test_runners_and_our_sampler(chosen, accepting):
         (NEW, option(enable_mc2_hierarchy_comm=True), "mc2_comm_alg=hierarchy"),
         (NEW, option(enable_dsa_cp=True), "parallelism.prefillContext"),
         (NEW, args("--log-config-file=/a"), "--logging-config.pylogging_config_file"),
-        (NEW, env("VLLM_ASCEND_ENABLE_NZ", 2), "--additional-config.weight_nz_mode"),
         (OLD, args("--kv-cache-dtype=int8"), "--additional-config.enable_sparse_sfa_c8"),
         (OLD, args("-ac.indexer_kv_dtype=int8"), "--additional-config.enable_sparse_li_c8"),
         (OLD, option(scheduler_config={"recompute_scheduler_enable": False}), "to the top"),
         (OLD, args("--prefix-cache-retention-interval=4096"), "VLLM_PREFIX_CACHE_RETENTION"),
-        (PIN, option(npu_op_timeout_seconds=120), f"holds {NEW}, say so in spec.runtime.release"),
+        (PIN, option(npu_op_timeout_seconds=120), f"set spec.runtime.release to {NEW}"),
     ],
 )
 def test_a_renamed_setting_is_refused_with_its_other_name(release, change, advice):
     assert any(advice in error.fix for error in judge(on(release) + change, MOE).errors)
+
+
+def test_a_variable_that_only_0_23_read_is_a_warning_with_its_new_name():
+    (warning,) = judge(on(NEW) + env("VLLM_ASCEND_ENABLE_NZ", 2)).findings
+    assert (warning.severity, "weight_nz_mode" in warning.fix) == ("warning", True)
 
 
 def test_the_sparse_cache_option_is_the_real_switch_only_in_0_23():

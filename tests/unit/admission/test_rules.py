@@ -286,7 +286,8 @@ BROKEN = [
     (
         "prefill-tensor",
         "prefill.parallelism",
-        sizes("tensor: 2", "prefill") + ", " + sizes("tensor: 4"),
+        "kvTransfer: {connector: MooncakeConnectorV1}, "
+        + f"{sizes('tensor: 2', 'prefill')}, {sizes('tensor: 4')}",
         LITE,
     ),
     ("kv-decode-layout", "decode.parallelism", "prefill: {}, " + sizes("prefillContext: 2")),
@@ -424,6 +425,35 @@ BROKEN = [
         "decode.args[0]",
         args("--block-size=256", more="parallelism: {tensor: 2}"),
         HYBRID,
+    ),
+    (
+        "hybrid-block-too-large",
+        "decode.args[0]",
+        on("0.23.0.post1") + args("--block-size=4096", more="parallelism: {tensor: 2}"),
+        HYBRID,
+    ),
+    (
+        "hybrid-cache-manager",
+        "decode.args[0]",
+        args("--disable_hybrid_kv_cache_manager", more="parallelism: {tensor: 2}"),
+        HYBRID,
+    ),
+    (
+        "draft-tensor",
+        "decode.args[0]",
+        f"decode: {{{drafting('mtp', draft_tensor_parallel_size=2)}}}",
+        LITE,
+        {"prediction_layers": 1},
+    ),
+    (
+        "parser-plugin",
+        "decode.args[0]",
+        on("0.23.0.post1")
+        + args(
+            "--reasoning-parser-plugin=/a.py",
+            "--reasoning-parser=a",
+            more="parallelism: {tensor: 16}",
+        ),
     ),
     ("kv-cache-type", "decode.args[0]", args("--kv-cache-dtype=fp8")),
     (

@@ -27,6 +27,11 @@ VALUE = Rule(
 REPEATED = Rule("args-repeated", "No flag is given again in a way that discards its first value.")
 OWNED = Rule("args-owned", "No flag sets what the operator derives from the manifest.")
 SECRET = Rule("args-secret", "No key or token is written in `args`.")
+PLUGIN = Rule(
+    "parser-plugin",
+    "In 0.23, a rank whose reasoning parser comes from a plugin fits one pod.",
+    waivable=True,
+)
 RESET = Rule("args-reset", "No flag is one that vllm-ascend resets or discards.", waivable=True)
 
 _SECRETS = {"--api-key": "spec.router.apiKeySecret", "--hf-token": "spec.model.tokenSecret"}
@@ -51,6 +56,7 @@ _RESET_KEYS = {
     "--compilation-config": ("use_inductor_graph_partition",),
     "--speculative-config": ("quantization",),
 }
+_BACKEND_SETTINGS = ("--attention-backend", "--attention-config.backend")
 _BOUNDS = {
     "gt": (operator.gt, "above"),
     "ge": (operator.ge, "at least"),
@@ -58,7 +64,10 @@ _BOUNDS = {
     "le": (operator.le, "at most"),
 }
 _FLAG_THEN_SPACE = re.compile(r"--?[A-Za-z][\w.-]* ")
-_PARSERS = {"--reasoning-parser": "reasoning_parsers", "--tool-call-parser": "tool_parsers"}
+_PARSER_PLUGINS = {
+    "--reasoning-parser": "--reasoning-parser-plugin",
+    "--tool-call-parser": "--tool-parser-plugin",
+}
 
 
 def _syntax(argument: Argument) -> tuple[str, str] | None:
@@ -99,9 +108,8 @@ def _json_fault(name: str, text: object) -> tuple[str, str]:
 def _value_faults(role: ResolvedRole, name: str, value: object) -> Iterator[tuple[str, str]]:
     profile = role.profile
     flag = profile.flags[name]
-    kind, choices = flag["kind"], flag.get("choices")
-    if name in _PARSERS and not any(f.endswith("-parser-plugin") for f in role.settings):
-        choices = getattr(profile, _PARSERS[name])
+    kind = flag["kind"]
+    choices = None if _PARSER_PLUGINS.get(name) in role.settings else profile.choices(name)
     if kind == "json":
         listed = name.startswith("--allowed-") and isinstance(value, list)
         if not (isinstance(value, dict) or listed or name == "--pt-load-map-location"):
@@ -147,13 +155,21 @@ def _repeats(role: ResolvedRole) -> Findings:
             earlier[argument.name].append(argument)
 
 
+def _keeps_backend(role: ResolvedRole, backend: str) -> bool:
+    user = dict(role.profile.behaviour.attention_backends).get(backend.upper())
+    return backend.lower() == "auto" or bool(
+        user and (role.shape.model_type or user).startswith(user)
+    )
+
+
 def _resets(role: ResolvedRole) -> Findings:
     discarded = {"--additional-config": role.profile.discarded_additional_config}
-    found = [(flag, flag) for flag in _RESET_FLAGS if role.settings.get(flag)]
+    found = [(flag, flag, role.settings.get(flag)) for flag in _RESET_FLAGS]
     for flag, keys in (_RESET_KEYS | discarded).items():
-        found += [(flag, f"{flag}.{key}") for key in keys if role.key(flag, key)]
-    for flag, setting in found:
-        yield RESET.at(role.field(flag), f"vllm-ascend discards {setting}.", "Remove it.")
+        found += [(flag, f"{flag}.{key}", role.key(flag, key)) for key in keys]
+    for flag, setting, value in found:
+        if value and not (setting in _BACKEND_SETTINGS and _keeps_backend(role, str(value))):
+            yield RESET.at(role.field(flag), f"vllm-ascend discards {setting}.", "Remove it.")
 
 
 def _separated(role: ResolvedRole) -> tuple[list[Argument], list[int]]:
@@ -238,6 +254,18 @@ def _owned_by_other_fields(service: ResolvedService, role: ResolvedRole) -> Find
             "--disable-log-stats hides the counts that tell a stalled engine from a busy one.",
             "Remove it, or set spec.timeouts.stallSeconds to 0.",
         )
+
+
+def check_layout(service: ResolvedService, role: ResolvedRole) -> Findings:
+    """Check that every pod of a rank can find the reasoning parser."""
+    profile, flag = role.profile, "--reasoning-parser-plugin"
+    parser = role.settings.get("--reasoning-parser")
+    if profile.behaviour.headless_imports_parser or flag not in role.settings or not parser:
+        return
+    spans_pods = role.layout.devices_per_rank > service.pool.devices_per_node
+    if spans_pods and parser not in profile.reasoning_parsers:
+        message = f"A rank spans pods, and in {profile.release} only its first imports the plugin."
+        yield PLUGIN.at(role.field(flag), message, "Use a built-in parser, or a later release.")
 
 
 def check(service: ResolvedService) -> Findings:

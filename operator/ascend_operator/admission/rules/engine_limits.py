@@ -5,7 +5,7 @@ from ascend_operator.admission.rules.adapters import has_lora
 from ascend_operator.engines import values
 from ascend_operator.engines.profile import DEFAULT_BLOCK_SIZE
 from ascend_operator.facts import chips
-from ascend_operator.plan import command
+from ascend_operator.plan import command, memory
 from ascend_operator.plan.resolved import ResolvedRole, ResolvedService
 
 BATCH = Rule(
@@ -23,6 +23,16 @@ HYBRID_BLOCK_SIZE = Rule(
     "A hybrid model has no `--block-size`, which the engine raises to hold a recurrent state.",
     "warning",
 )
+STATE_BLOCK_SIZE = Rule(
+    "hybrid-block-too-large",
+    "In 0.23, a hybrid model's `--block-size` is at most the size that holds a recurrent state.",
+    waivable=True,
+)
+HYBRID_MANAGER = Rule(
+    "hybrid-cache-manager",
+    "A model with recurrent layers keeps the hybrid KV cache manager.",
+    waivable=True,
+)
 CACHE_TYPE = Rule(
     "kv-cache-type",
     "The engine keeps the cache's type, and an fp8 or mxfp8 cache is on a chip that computes in "
@@ -36,7 +46,8 @@ PIPELINE_SCHEDULING = Rule(
 COMPANION = Rule("args-companion", "A flag that needs another has it.", waivable=True)
 CAPTURE_SIZES = Rule(
     "capture-sizes",
-    "Where tensor ranks share a step's tokens, some graph's size is a multiple of `tensor`.",
+    "Where tensor ranks share a step's tokens, some graph's size is a multiple of `tensor`. On "
+    "model runner V1, the largest graph holds one sequence with its drafts.",
     waivable=True,
 )
 
@@ -78,7 +89,8 @@ def largest_decode_step(service: ResolvedService, role: ResolvedRole) -> int:
     step = (role.count("--max-num-seqs") or min(_DEFAULT_SEQUENCES, batch)) * _step_tokens(role)
     if service.spec.graph_mode(role.name) == "Eager":
         return step
-    stated = values.as_integer(_graph_setting(role, "max_cudagraph_capture_size"))
+    limits = ("max_cudagraph_capture_size", "max_decode_cudagraph_capture_tokens")
+    stated = next(filter(None, (values.as_integer(_graph_setting(role, k)) for k in limits)), None)
     fitting = [size for size in _listed_capture_sizes(role) if size <= batch]
     return max(fitting, default=min(stated or min(step, _LARGEST_DEFAULT_GRAPH), batch))
 
@@ -97,6 +109,22 @@ def _capture_sizes(service: ResolvedService, role: ResolvedRole) -> Findings:
             f"{tensor} tensor ranks share a step's tokens, and no graph's size divides by that."
         )
         fix = f"Add {tensor} to cudagraph_capture_sizes, within --max-num-batched-tokens."
+        yield CAPTURE_SIZES.at(role.field(*flags), message, fix)
+
+
+def _graphs_hold_a_step(service: ResolvedService, role: ResolvedRole) -> Findings:
+    on_v1 = service.profile.runner(service.spec.model_runner) == "V1"
+    largest, step = largest_decode_step(service, role), _step_tokens(role)
+    if on_v1 and largest < step:
+        flags = (
+            "--cudagraph-capture-sizes",
+            "--max-cudagraph-capture-size",
+            "--compilation-config",
+        )
+        message = (
+            f"The largest graph holds {largest} tokens, and a sequence with drafts has {step}."
+        )
+        fix = f"Capture a size of at least {step}, within --max-num-batched-tokens."
         yield CAPTURE_SIZES.at(role.field(*flags), message, fix)
 
 
@@ -150,8 +178,17 @@ def _block_size(service: ResolvedService, role: ResolvedRole) -> Findings:
         if size not in (32, 64, 128):
             yield BLOCK_SIZE.at(field, f"The engine would replace {size}.", "Use 32, 64 or 128.")
     elif role.shape.hybrid:
-        message = "block_size has no effect below the size that holds a layer's recurrent state."
-        yield HYBRID_BLOCK_SIZE.at(field, message, "Remove the flag; the engine logs its size.")
+        largest = memory.state_block_size(service, role) or DEFAULT_BLOCK_SIZE
+        fix = "Remove the flag; the engine logs its size."
+        if size > largest and role.profile.behaviour.large_blocks_overwrite_states:
+            message = (
+                f"In {role.profile.release}, blocks of more than {largest} tokens would overwrite "
+                "this model's recurrent states, and give wrong text."
+            )
+            yield STATE_BLOCK_SIZE.at(field, message, fix)
+        else:
+            message = "block_size has no effect below the size that holds a recurrent state."
+            yield HYBRID_BLOCK_SIZE.at(field, message, fix)
     elif service.facts and size != DEFAULT_BLOCK_SIZE:
         features = ("--enable-prefix-caching", "--enable-chunked-prefill")
         if any(role.settings.get(flag, True) for flag in features):
@@ -189,7 +226,8 @@ def check_layout(service: ResolvedService, role: ResolvedRole) -> Findings:
 
 
 def _or_runner(service: ResolvedService, runner: str) -> str:
-    return f", or set spec.runtime.modelRunner to {runner}" * (runner in service.profile.runners)
+    has_it = runner in service.profile.runners
+    return f", or set spec.runtime.modelRunner to {runner}" if has_it else ""
 
 
 def check(service: ResolvedService) -> Findings:
@@ -199,6 +237,10 @@ def check(service: ResolvedService) -> Findings:
         yield from _batch(service, role)
         yield from _block_size(service, role)
         yield from _cache_types(service, role)
+        yield from _graphs_hold_a_step(service, role)
+        if role.shape.hybrid and role.settings.get(flag := "--disable-hybrid-kv-cache-manager"):
+            message = "Without that manager, the engine finds no cache for the recurrent layers."
+            yield HYBRID_MANAGER.at(role.field(flag), message, "Remove the flag.")
         for flag, needed in _COMPANIONS.items():
             if role.settings.get(flag) and not role.settings.get(needed):
                 yield COMPANION.at(role.field(flag), f"{flag} needs {needed}.", f"Add {needed}.")

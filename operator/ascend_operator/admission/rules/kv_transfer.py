@@ -5,6 +5,7 @@ from ascend_operator.api.spec import KvTransfer
 from ascend_operator.engines.connectors import KV_CONNECTORS, kv_connector
 from ascend_operator.engines.profile import DEFAULT_BLOCK_SIZE, KV_FLAGS, REQUEST_FLAGS
 from ascend_operator.facts import chips
+from ascend_operator.plan import memory
 from ascend_operator.plan.resolved import ResolvedRole, ResolvedService
 
 NEEDS_PREFILL = Rule("kv-needs-prefill", "`kvTransfer` goes with a prefill role.")
@@ -12,7 +13,11 @@ CHIP = Rule("kv-chip", "A prefill role is on a chip that has KV connectors: all 
 CONNECTOR = Rule("kv-connector", "The connector is one of the release's that pull.", waivable=True)
 LAYERWISE = Rule("kv-layerwise", "The connector is not the layerwise one, which pushes.")
 OWNED = Rule("kv-owned", "`connector` and `extraConfig` contradict no mode, size or port.")
-TENSOR = Rule("prefill-tensor", "Prefill's `tensor` is a multiple of decode's.", about_layout=True)
+TENSOR = Rule(
+    "prefill-tensor",
+    "Prefill's `tensor` is a multiple of decode's, or with `MooncakeConnectorV2` divides it.",
+    about_layout=True,
+)
 DECODE_LAYOUT = Rule(
     "kv-decode-layout",
     "Behind a prefill role, decode has no `pipeline` or `prefillContext`.",
@@ -21,7 +26,8 @@ DECODE_LAYOUT = Rule(
 CONNECTOR_LAYOUT = Rule(
     "kv-connector-layout",
     "With D2H a decode rank fits one pod. The hybrid connector has no `decodeContext`, and for a "
-    "model with recurrent layers the same `tensor` on both roles.",
+    "model with recurrent layers the same `tensor` on both roles. Only `MooncakeConnectorV2` pulls "
+    "from `prefillContext` in a pipeline.",
     about_layout=True,
 )
 STATE_PIPELINE = Rule(
@@ -97,6 +103,38 @@ def _differing(
     yield rule.at(given.field(flag), f"{flag} {difference}, so {result}.", fix)
 
 
+def _cache_types(service: ResolvedService, role: ResolvedRole) -> dict[str, object]:
+    """The type of each cache beside keys and values, by the setting that chooses it."""
+    shape, found = role.shape, dict[str, object]()
+    if shape.index_size or not service.facts:
+        index = role.key("--attention-config", "indexer_kv_dtype") or "auto"
+        is_default = index == "bf16" and not shape.compressed_layers
+        found["--attention-config.indexer_kv_dtype"] = "auto" if is_default else index
+    if role.profile.behaviour.sparse_cache_by_option:
+        for option in ("enable_sparse_sfa_c8", "enable_sparse_li_c8"):
+            found[f"--additional-config.{option}"] = role.is_on(option)
+    flags = ("--mamba-cache-dtype", "--mamba-ssm-cache-dtype")
+    for flag, kind in zip(flags, memory.state_dtypes(service, role), strict=True):
+        # Until the model is known, so is the default of these.
+        if shape.hybrid or (not service.facts and role.settings.get(flag, "auto") != "auto"):
+            found[flag] = kind
+    return found
+
+
+def _cache_types_alike(service: ResolvedService) -> Findings:
+    prefill, decode = service.roles["prefill"], service.roles["decode"]
+    ours, theirs = _cache_types(service, prefill), _cache_types(service, decode)
+    for setting, kind in ours.items():
+        if kind != theirs.get(setting, kind):
+            flag = setting.partition(".")[0]
+            message = (
+                f"{setting} comes to {quote(kind)} on prefill and {quote(theirs[setting])} on "
+                "decode, so decode would misread the cache."
+            )
+            field = (decode if flag in decode.settings else prefill).field(flag)
+            yield ALIKE.at(field, message, "Give both roles the same value.")
+
+
 def _alike(service: ResolvedService) -> Findings:
     roles = prefill, decode = service.roles["prefill"], service.roles["decode"]
     for flag, known in KV_FLAGS.items():
@@ -104,6 +142,7 @@ def _alike(service: ResolvedService) -> Findings:
             yield from _differing(
                 ALIKE, roles, flag, known.default, "decode would misread the cache"
             )
+    yield from _cache_types_alike(service)
     for flag in REQUEST_FLAGS:
         if not (flag == "--enable-lora" and service.spec.model.adapters):
             result = "one role would refuse or misread requests that the other takes"
@@ -130,6 +169,12 @@ def check(service: ResolvedService) -> Findings:
     yield from _alike(service)
 
 
+def _or_second_version(service: ResolvedService) -> str:
+    connector = "MooncakeConnectorV2"
+    has_it = connector in service.profile.kv_connectors
+    return f"Or set spec.kvTransfer.connector to {connector}." if has_it else ""
+
+
 def check_layout(service: ResolvedService, role: ResolvedRole) -> Findings:
     """Check that the connector can send from, or pull into, this layout."""
     spec, sizes, field = service.spec, role.layout, role.layout_field
@@ -152,6 +197,10 @@ def check_layout(service: ResolvedService, role: ResolvedRole) -> Findings:
     if role.name == "prefill" and sizes.pipeline > 1 and has_states and whole:
         message = f"{spec.kv_connector} would pair this model's caches wrongly across stages."
         yield STATE_PIPELINE.at(f"{field}.pipeline", message, "")
+    staged_context = role.name == "prefill" and sizes.pipeline > 1 and sizes.prefill_context > 1
+    if staged_context and not kv_connector(spec.kv_connector).staged_prefill_context:
+        message = f"{spec.kv_connector} cannot pull from prefillContext in a pipeline."
+        yield CONNECTOR_LAYOUT.at(field, message, _or_second_version(service))
     by_blocks = sizes.prefill_context > 1 and service.profile.behaviour.prefill_context_interleaves
     if sizes.decode_context == 1 and not by_blocks:
         return
@@ -171,11 +220,11 @@ def check_layouts(service: ResolvedService) -> Findings:
     if spec.prefill is None:
         return
     prefill, decode = spec.prefill.parallelism.tensor, spec.decode.parallelism.tensor
-    whole = kv_connector(spec.kv_connector).copies_states_whole
-    if prefill % decode:
+    connector, divides = kv_connector(spec.kv_connector), decode % prefill == 0
+    if prefill % decode and not (divides and connector.narrower_prefill):
         message = f"Prefill's tensor size, {prefill}, is no multiple of decode's, {decode}."
-        yield TENSOR.at(field, message, "")
-    elif prefill != decode and whole and service.shape.hybrid:
+        yield TENSOR.at(field, message, _or_second_version(service) if divides else "")
+    elif prefill != decode and connector.copies_states_whole and service.shape.hybrid:
         message = (
             f"{spec.kv_connector} moves recurrent states only between equal tensor sizes, and "
             f"these are {prefill} and {decode}."

@@ -17,7 +17,7 @@ REMOTE_CODE = Rule(
 LENGTH = Rule("max-length", "Each role's `maxLength` is within the model's.", waivable=True)
 LONG = Rule("beyond-trained-length", "The model's length is not lifted by a variable.", "warning")
 CHIP = Rule("model-chip", "A model on 310P has neither latent nor sparse attention.", waivable=True)
-HALF = Rule("310p-dtype", "A model on 310P runs in float16, as upstream's guides do.", "warning")
+HALF = Rule("310p-dtype", "A model on 310P runs in float16.", waivable=True)
 RECURRENT = Rule(
     "recurrent-dtype", "A model with gated delta layers runs in float16 on 310P.", waivable=True
 )
@@ -69,7 +69,7 @@ def _chip(service: ResolvedService) -> Findings:
         message = f"On {spec.accelerator} this model's recurrent layers raise an error in {dtype}."
         yield RECURRENT.at(field, message, fix)
     elif not can.bfloat16 and dtype == "bfloat16":
-        yield HALF.at(field, "It would run in bfloat16.", fix)
+        yield HALF.at(field, f"It would run in bfloat16, which {spec.accelerator} lacks.", fix)
 
 
 def check(service: ResolvedService) -> Findings:

@@ -1,7 +1,9 @@
 """Parallelism"""
 
-from ascend_operator.admission.findings import Findings, Rule, one_of
+from ascend_operator.admission.findings import Findings, Rule, one_of, quote
+from ascend_operator.admission.rules.adapters import has_lora
 from ascend_operator.api.spec import MAX_DEVICES_PER_ROLE
+from ascend_operator.engines import args, values
 from ascend_operator.facts import chips, footprint
 from ascend_operator.plan import layout, memory
 from ascend_operator.plan.resolved import ResolvedRole, ResolvedService
@@ -30,7 +32,8 @@ UNEVEN = Rule("uneven-experts", "With `expert`, all ranks get equally many.", "w
 PIPELINE = Rule("pipeline-depth", "Every pipeline stage gets a layer.", about_layout=True)
 CONTEXT = Rule(
     "context-parallel",
-    "The context sizes suit `tensor`, `pipeline`, each other and the model's attention.",
+    "The context sizes suit `tensor`, `pipeline`, each other and the model's attention. "
+    "`prefillContext` goes with LoRA, media and speculation only as far as the release does.",
     waivable=True,
     about_layout=True,
 )
@@ -111,9 +114,9 @@ def _experts(service: ResolvedService, role: ResolvedRole) -> Findings:
 def _context_fault(role: ResolvedRole) -> str | None:
     shape, sizes = role.shape, role.layout
     tensor, prefill, decode = sizes.tensor, sizes.prefill_context, sizes.decode_context
-    if prefill > 1 and sizes.pipeline > 1:
-        return "prefillContext and pipeline cannot both be above 1."
     behaviour, release = role.profile.behaviour, f"vllm-ascend {role.profile.release}"
+    if prefill > 1 and sizes.pipeline > 1 and not behaviour.prefill_context_with_pipeline:
+        return f"In {release}, prefillContext and pipeline cannot both be above 1."
     if prefill > 1 and sizes.data > 1 and not behaviour.prefill_context_with_data:
         return f"In {release}, prefillContext and data cannot both be above 1."
     if decode == 1:
@@ -139,6 +142,33 @@ def _context_fault(role: ResolvedRole) -> str | None:
     return None
 
 
+def _takes_media(role: ResolvedRole) -> bool:
+    """As vLLM decides it. A kind of media with no limit given is allowed."""
+    if not role.shape.multimodal:
+        return False
+    given = role.settings.get("--limit-mm-per-prompt")
+    limits = {"image": 1, "video": 1} | (given if isinstance(given, dict) else {})
+    counts = (n.get("count") if isinstance(n, dict) else n for n in limits.values())
+    is_off = role.settings.get("--language-model-only") or all(
+        values.as_integer(count) == 0 for count in counts
+    )
+    return bool(role.settings.get("--enable-mm-embeds") or not is_off)
+
+
+def _prefill_context_features(service: ResolvedService, role: ResolvedRole) -> Findings:
+    behaviour, field = role.profile.behaviour, f"{role.layout_field}.prefillContext"
+    lacks = f"vllm-ascend {role.profile.release} has no prefillContext with"
+    if has_lora(service, role) and not behaviour.prefill_context_with_lora:
+        yield CONTEXT.at(field, f"{lacks} LoRA.", "Or remove the adapters.")
+    if _takes_media(role) and not behaviour.prefill_context_with_media:
+        yield CONTEXT.at(field, f"{lacks} images or audio.", "Or add --language-model-only.")
+    methods, speculation = behaviour.prefill_context_methods, role.speculation or {}
+    method = args.speculation_method(speculation)
+    # Without a method, the engine finds one in the draft's files.
+    if methods and speculation.get("method") and method not in methods:
+        yield CONTEXT.at(field, f"{lacks} method {quote(method)}.", f"Or use {one_of(methods)}.")
+
+
 def check_layout(service: ResolvedService, role: ResolvedRole) -> Findings:
     """Check that the model and the pool's nodes divide as the role's layout says."""
     yield from _devices(service, role)
@@ -151,6 +181,8 @@ def check_layout(service: ResolvedService, role: ResolvedRole) -> Findings:
     if fault := _context_fault(role):
         yield CONTEXT.at(role.layout_field, fault, "")
     sizes, spec = role.layout, service.spec
+    if sizes.prefill_context > 1:
+        yield from _prefill_context_features(service, role)
     beyond_tensor = sizes.expert or sizes.devices * sizes.decode_context > sizes.tensor
     on_v2 = service.profile.runner(spec.model_runner) == "V2"
     if beyond_tensor and on_v2 and not chips.can(spec.accelerator).whole_runner_v2:

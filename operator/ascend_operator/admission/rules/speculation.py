@@ -33,6 +33,7 @@ LAYOUT = Rule(
     waivable=True,
     about_layout=True,
 )
+DRAFT_TENSOR = Rule("draft-tensor", "`draft_tensor_parallel_size` is 1 or the role's `tensor`.")
 
 _FLAGS = ("--speculative-config", *args.SPECULATION_SHORTHANDS)
 _NEEDS_DRAFT = ("dflash", "draft_model", "eagle", "eagle3", "medusa", "mlp_speculator")
@@ -64,7 +65,7 @@ def _one_role(service: ResolvedService, role: ResolvedRole, speculation: Object)
         yield TOKENS.at(field, message, f"Set num_speculative_tokens to {_MOST_TOKENS} or less.")
     profile = service.profile
     if "method" in speculation and profile.runner(spec.model_runner) == "V2":
-        otherwise = ", or model runner V1" * ("V1" in profile.runners and spec.ffn is None)
+        otherwise = ", or model runner V1" if "V1" in profile.runners and spec.ffn is None else ""
         if method != "mtp" and not chips.can(spec.accelerator).whole_runner_v2:
             message = f"On {spec.accelerator}, model runner V2 has no method {method}."
             yield CONFIG.at(field, message, f"Use mtp{otherwise}.")
@@ -119,6 +120,15 @@ def check_layout(service: ResolvedService, role: ResolvedRole) -> Findings:
     if staged and not profile.behaviour.pipeline_drafts_on_decode:
         message = f"vllm-ascend {profile.release} has multi-token prediction in no decode pipeline."
         yield LAYOUT.at(f"{field}.pipeline", message, "")
+    key = "draft_tensor_parallel_size"
+    has_draft = args.speculation_method(speculation) not in _WITHOUT_DRAFT
+    if has_draft and (size := values.as_integer(speculation.get(key))) not in (
+        None,
+        1,
+        sizes.tensor,
+    ):
+        message = f"{key} is {size}, and this role's tensor size is {sizes.tensor}."
+        yield DRAFT_TENSOR.at(role.field(*_FLAGS), message, "Remove the key, or set it to 1.")
     if sizes.decode_context == 1:
         return
     field = f"{field}.decodeContext"

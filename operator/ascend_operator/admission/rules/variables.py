@@ -9,11 +9,12 @@ from itertools import islice
 from ascend_operator.admission import other_releases, pod_shape
 from ascend_operator.admission.findings import MOST_OF_A_KIND, Findings, Rule, quote
 from ascend_operator.api.base import Object
-from ascend_operator.engines import values
+from ascend_operator.engines import images, values
+from ascend_operator.engines.profile import named
 from ascend_operator.engines.releases import SYNONYMS
 from ascend_operator.plan import ports, sources
 from ascend_operator.plan.resolved import ResolvedService
-from ascend_runtime import contract, pins
+from ascend_runtime import contract
 
 SYNTAX = Rule("env-syntax", "A variable has a valid name, is given once, and has one source.")
 OWNED = Rule("env-owned", "No variable sets what the operator or the node sets.")
@@ -27,7 +28,7 @@ LITERAL = Rule("env-not-expanded", "A library path does not count on a shell.", 
 REPLACED = Rule("env-replaced", "No variable has a value that the engine replaces.", "warning")
 IGNORED = Rule(
     "env-ignored",
-    f"On another release than {pins.VLLM_ASCEND}, no variable is one that only others read.",
+    f"No variable is one that {images.FIRST_RELEASE} reads and the service's release does not.",
     waivable=True,
 )
 UNREAD = Rule("env-unread", "The engine reads each variable that is named like its own.", "warning")
@@ -64,9 +65,8 @@ def _unread(service: ResolvedService, name: str, field: str) -> Findings:
     if not engines_own or profile.has(name):
         return
     fix = other_releases.fix(profile, name)
-    # Manifests for the pin have always been accepted with such a variable, and a plugin in the
-    # image may read one that no release does.
-    rule = IGNORED if fix and profile.release != pins.VLLM_ASCEND else UNREAD
+    # Any other has had no effect on any of our images, and upstream's own tests still set some.
+    rule = IGNORED if named(images.FIRST_RELEASE).has(name) else UNREAD
     message = f"vllm-ascend {profile.release} does not read {quote(name)}."
     yield rule.at(field, message, fix or "Remove it, or check its spelling.")
 
