@@ -13,7 +13,7 @@ import openai
 
 from ascend_sandbox.cluster.layout import Settings
 from tests.cluster.cluster import Cluster
-from tests.cluster.served import DECODE, EXACT, serving, total
+from tests.cluster.served import DECODE, EXACT, engine_client, serving, total
 from tests.support import models
 
 CHATS, TURNS, SYSTEM_TOKENS, QUESTION_TOKENS, ANSWER_TOKENS = 4, 5, 260, 130, 8
@@ -62,9 +62,7 @@ def measure(cluster: Cluster, name: str, **more: object) -> tuple[float, list[li
         spec = {"accelerator": "A2", "model": model, "decode": decode, **more}
         held.enter_context(serving(cluster, name, spec))
         pods = cluster.role(name, "decode")
-        forwards = (cluster.sandbox.forward(pod["status"]["podIP"], DECODE) for pod in pods)
-        ports = list(map(held.enter_context, forwards))
-        clients = [openai.OpenAI(base_url=f"http://127.0.0.1:{p}/v1", api_key="-") for p in ports]
+        clients = [held.enter_context(engine_client(cluster, pod, DECODE)) for pod in pods]
         prompts, sources = chat(clients, name), "vllm:prompt_tokens_by_source_total"
         metrics = (cluster.metrics(pod, DECODE) for pod in pods)
         return sum(total(each, sources, "local_compute") for each in metrics), prompts

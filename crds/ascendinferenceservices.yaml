@@ -834,7 +834,8 @@ spec:
                   description: One aspect of a service's state, in Kubernetes' usual form.
                   properties:
                     type:
-                      description: Accepted, Ready, Progressing, RolledOut, ModelCached or KvPoolReady.
+                      description: Accepted, Ready, Progressing, RolledOut, ModelCached, KvPoolReady or
+                        EnginesGuarded.
                       type: string
                     status:
                       description: Whether the condition holds.

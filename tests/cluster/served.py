@@ -1,6 +1,8 @@
 """What the suites assert of a service that has real engines."""
 
+import base64
 import contextlib
+import json
 import urllib.error
 import urllib.request
 from concurrent.futures import ThreadPoolExecutor
@@ -9,7 +11,8 @@ import openai
 import pytest
 
 from ascend_operator.plan import ports
-from tests.cluster.cluster import manifest
+from ascend_runtime.guard import key
+from tests.cluster.cluster import label, manifest
 from tests.support import models
 
 EXACT = {"ignore_eos": True, "return_token_ids": True}
@@ -138,6 +141,7 @@ def assert_smollm2_serves(cluster, client, name, oracle, *, dbo, graphs):
     )
     assert_openai_client_works(client, name, oracle, folder)
     assert_only_inference_reaches_the_engines(client, name)
+    assert_engines_ask_for_their_key(cluster, name)
     (pod,) = cluster.role(name, "ffn")
     assert f"--revision={folder.resolve().name}" in pod["spec"]["containers"][0]["args"]
 
@@ -160,6 +164,43 @@ def assert_openai_client_works(client, name, oracle, folder):
     assert "".join(chunk.choices[0].text for chunk in sampled)
     with pytest.raises(openai.NotFoundError):
         client.completions.create(model="another", prompt="x")
+
+
+def engine_key_header(cluster, name):
+    secret = cluster.get("secret", f"{name}-engine-key")
+    return {key.HEADER: base64.b64decode(secret["data"]["key"]).decode()}
+
+
+@contextlib.contextmanager
+def engine_client(cluster, pod, port, root="/v1"):
+    """A client of one engine, past the router."""
+    headers = engine_key_header(cluster, label(pod, "service"))
+    with cluster.sandbox.forward(pod["status"]["podIP"], port) as local:
+        url = f"http://127.0.0.1:{local}{root}"
+        yield openai.OpenAI(base_url=url, api_key="none", default_headers=headers)
+
+
+def assert_engines_ask_for_their_key(cluster, name):
+    """On every route that the engine itself lists, but for those of probes and Prometheus."""
+    address = cluster.role(name, "decode")[0]["status"]["podIP"]
+    with cluster.sandbox.forward(address, DECODE) as port:
+
+        def call(method, path, headers):
+            body = b"{}" if method == "POST" else None
+            request = urllib.request.Request(
+                f"http://127.0.0.1:{port}{path}", body, headers, method=method
+            )
+            try:
+                return urllib.request.urlopen(request)
+            except urllib.error.HTTPError as error:
+                return error
+
+        listed = json.load(call("GET", "/openapi.json", engine_key_header(cluster, name)))["paths"]
+        routes = {(method.upper(), path) for path in listed for method in listed[path]}
+        assert {("POST", "/invocations"), ("POST", "/tokenize")} <= routes
+        for headers in ({}, {key.HEADER: "wrong"}):
+            is_open = {route for route in routes if call(*route, headers).status != 401}
+            assert is_open - {("GET", "/metrics")} == {("GET", "/health"), ("GET", "/load")}
 
 
 def assert_only_inference_reaches_the_engines(client, name):

@@ -47,8 +47,7 @@ def hits_for(cluster, pod, answer, port=DECODE, tolerance=1e-4):
         return total(metrics, "vllm:prompt_tokens_by_source_total", "external_kv_transfer")
 
     before = hits()
-    with cluster.sandbox.forward(pod["status"]["podIP"], port) as local:
-        client = openai.OpenAI(base_url=f"http://127.0.0.1:{local}/v1", api_key="none")
+    with served.engine_client(cluster, pod, port) as client:
         (choice,) = client.completions.create(
             model="m",
             prompt=answer.prompt,

@@ -17,7 +17,7 @@ from ascend_runtime.router.streams.plain_text import PlainText
 from ascend_sandbox.cluster.layout import Settings
 from ascend_sandbox.supply import software
 from tests.cluster.cluster import Cluster, manifest
-from tests.cluster.served import DECODE, EXACT
+from tests.cluster.served import DECODE, EXACT, engine_client
 from tests.support import models
 from tests.support.router_clients import DIALECTS, Clients
 
@@ -179,8 +179,7 @@ def test_a_real_engines_tokens_need_no_parsing(cluster, chat, expected, path):
     prompt = {"messages": [{"role": "user", "content": question}]} if path == CHAT else {}
     body = (prompt or {"prompt": question}) | {"max_tokens": NEW_TOKENS, "stream": True}
     (pod,) = cluster.role("chat", "decode")
-    with cluster.sandbox.forward(pod["status"]["podIP"], DECODE) as port:
-        engine = openai.OpenAI(base_url=f"http://127.0.0.1:{port}", api_key="none")
+    with engine_client(cluster, pod, DECODE, root="") as engine:
         asked = body | EXACT | {"temperature": 0}
         first, rest = engine.post(path, cast_to=bytes, body=asked).split(b"\n\n", 1)
     transcript = Continuation(inference_of(path, body, 1))

@@ -3,7 +3,6 @@
 import base64
 from pathlib import Path
 
-import openai
 import pytest
 
 from ascend_runtime import pins
@@ -119,10 +118,8 @@ def test_image_chat(cluster, oracle, mode, runner, graph_mode):
         assert answers[0] != answers[1]
         received, computed = served.prompt_tokens(cluster, name)
         assert received > 0 and computed == 0
-        with cluster.sandbox.forward(
-            cluster.role(name, "prefill")[0]["status"]["podIP"], PREFILL
-        ) as port:
-            single_engine = openai.OpenAI(base_url=f"http://127.0.0.1:{port}/v1", api_key="none")
+        (prefill,) = cluster.role(name, "prefill")
+        with served.engine_client(cluster, prefill, PREFILL) as single_engine:
             assert [ask(single_engine, url) for url in urls] == answers
 
 
@@ -160,6 +157,7 @@ def test_one_rank_across_two_pods_of_a_stock_image(cluster, oracle, kind):
         assert [label(pod, "member") for pod in pods] == ["0", "1"]
         log = cluster.kubectl("logs", pod["metadata"]["name"], "-c", "engine")
         assert "Preflight passed" in log
+        served.assert_engines_ask_for_their_key(cluster, kind)
         launcher, *_ = cluster.processes("/opt/ais-launcher", pod)
         assert launcher.environ()["NOTE"] == text
         in_container = Path(f"/proc/{launcher.pid}/root/opt")

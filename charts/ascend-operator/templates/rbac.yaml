@@ -23,6 +23,8 @@
   resources: {{ toJson $resources }}
   verbs: [get, list, watch, create, patch, delete]
 {{- end }}
+# The operator makes a key for each service's engines. It can read, list and change no Secret.
+- {apiGroups: [""], resources: [secrets], verbs: [create]}
 # The revisions that earlier releases stored cannot be patched.
 - {apiGroups: [apps], resources: [controllerrevisions], verbs: [update]}
 # Only a pod's events say why its volumes do not mount.

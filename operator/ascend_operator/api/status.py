@@ -20,7 +20,7 @@ class Condition(Stored):
     """One aspect of a service's state, in Kubernetes' usual form."""
 
     type: str
-    """Accepted, Ready, Progressing, RolledOut, ModelCached or KvPoolReady."""
+    """Accepted, Ready, Progressing, RolledOut, ModelCached, KvPoolReady or EnginesGuarded."""
     status: Literal["True", "False", "Unknown"]
     """Whether the condition holds."""
     reason: str

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from typing import Final
 
 from ascend_operator.api.base import ROLE_KIND, Object
+from ascend_operator.api.site import Site
 from ascend_operator.api.status import Controls, Instance, RoleStatus
 from ascend_operator.controller.kinds import REVISION_KIND
 from ascend_operator.controller.lookups import Lookups
@@ -20,7 +21,7 @@ from ascend_operator.lifecycle.events import Event
 from ascend_operator.lifecycle.observed import Pod
 from ascend_operator.lifecycle.step import Step
 from ascend_operator.plan import names
-from ascend_operator.render import limits, objects
+from ascend_operator.render import guard, limits, objects, router
 from ascend_operator.render.revision import Revision
 from ascend_runtime import contract
 
@@ -50,6 +51,7 @@ class Effects:
     service: ServiceSnapshot
     writer: Writer
     lookups: Lookups
+    site: Site
     refused: dict[str, Cause] = field(default_factory=dict)
 
     @contextlib.contextmanager
@@ -84,6 +86,7 @@ class Effects:
         for pod, grace in step.to_delete:
             await self.delete_pod(pod, grace)
         await self._store_deleted_revisions(desired, step.instances)
+        await self._create_engine_key(is_needed=bool(step.to_start or desired.outdated))
         name_taken = await self._apply_router_objects(desired)
         for role in desired.asked:
             with self._noting("WriteRefused"):
@@ -94,7 +97,7 @@ class Effects:
             # Its engines would hold NPUs that no client could reach.
             self.refused |= {record.name: name_taken for record in step.to_start}
         else:
-            await self._start_all(step.to_start)
+            await self._start_all(step.to_start, desired)
         await self._prune(desired, step.instances)
 
     async def _keep_logs(self, record: Instance, pods: list[Pod]) -> None:
@@ -114,6 +117,13 @@ class Effects:
                 item = objects.stored_revision(service.owner, service.revisions[name], number)
                 with self._noting("WriteRefused"):
                     await self.writer.children.create(service.owner, item)
+
+    async def _create_engine_key(self, *, is_needed: bool) -> None:
+        """No watch shows the Secret, so it is offered whenever a pod is about to mount it."""
+        owner, pods = self.service.owner, self.service.pods + self.service.deployment_pods
+        if is_needed or any(guard.KEY_VOLUME in (pod.trouble or "") for pod in pods):
+            with self._noting("WriteRefused"):
+                await self.writer.children.create_secret(owner.adopt(guard.secret(owner.name)))
 
     async def _apply_router_objects(self, desired: Desired) -> Cause | None:
         """Returns the cause if something else has one of their names."""
@@ -168,7 +178,9 @@ class Effects:
         if not is_as_applied(budget, known := self.service.child_for(budget)):
             await self.writer.children.apply(self.service.owner, budget, known)
 
-    async def _start_all(self, records: list[Instance]) -> None:
+    async def _start_all(self, records: list[Instance], desired: Desired) -> None:
+        owner, site = self.service.owner, self.site
+        guarded = router.sends_key(owner.name, desired.router_objects, site)
         # What refuses one instance will refuse its like, and may take seconds each time.
         refused: dict[tuple[str, str], Cause] = {}
         for record in records:
@@ -177,7 +189,7 @@ class Effects:
                 continue
             template = self.service.revisions[record.revision].templates[record.role]
             try:
-                for item in objects.instance(self.service.owner, template, record):
+                for item in objects.instance(owner, template, record, site, guarded=guarded):
                     if self.service.child_for(item) is None:
                         await self._create(item)
             except RefusedError as error:

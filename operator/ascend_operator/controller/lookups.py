@@ -27,6 +27,8 @@ _LONGEST_EVENT_POLL_SECONDS = 20
 _LOG_LINES, _LOG_CHARACTERS, _LOG_PODS, _LOG_SECONDS = 200, 32768, 4, 3
 _LOG_BYTES_READ = 1 << 20
 _PROGRESS_SECONDS = 2
+# The operator reads no Secret, so only a pod can take their values out of its log.
+_NOT_KEPT = "This log was not kept: the pod had secrets, and no guard to take them out of it.\n"
 
 log = logging.getLogger(__name__)
 
@@ -149,6 +151,8 @@ class Lookups:
         """The end of the engine's log in the first few of these pods, where a node still has it."""
 
         async def tail(pod: Pod) -> str:
+            if pod.holds_secrets and not pod.guarded:
+                return _NOT_KEPT
             path = f"{KINDS['Pod'].path(namespace, pod.name)}/log"
             bounds = {"tailLines": str(_LOG_LINES), "limitBytes": str(_LOG_BYTES_READ)}
             try:

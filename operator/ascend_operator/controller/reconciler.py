@@ -75,7 +75,7 @@ class Reconciler:
         if await self._is_being_restored(service, memory):
             return 1
 
-        effects = Effects(service, self._writer, self._lookups)
+        effects = Effects(service, self._writer, self._lookups, self._site)
         await effects.adopt()
         service.pods, service.deployment_pods = [
             await self._lookups.completed(key[0], pods, self._cache.faults)
@@ -178,6 +178,7 @@ class Reconciler:
         if cache.records:
             verdicts |= downloads.verdicts(cache.records, ready, progress)
         verdicts["RolledOut"] = conditions.rolled_out(accepted, verdicts["Progressing"], routing)
+        verdicts |= conditions.engines_guarded(service.engine_pods)
         if revision.kv_pool:
             master = service.get("Deployment", names.kv_pool(owner.name))
             is_up = bool(master and master.detail.ready_replicas)

@@ -27,10 +27,15 @@ def is_our_image(image: str) -> bool:
     return _repository_and_tag(image)[0] == _RUNTIME_REPOSITORY
 
 
-def version_of(image: str) -> str | None:
-    """The version of this project that an image's name gives."""
+def version_in_tag(image: str) -> str | None:
+    """The version of this project that the tag of its operator or runtime image gives."""
     version = _repository_and_tag(image)[1].partition("-")[0]
-    return version if is_our_image(image) and version in RUNTIME_RELEASES else None
+    return version if version in RUNTIME_RELEASES else None
+
+
+def version_of(image: str) -> str | None:
+    """The version of this project that an engine image's name gives."""
+    return version_in_tag(image) if is_our_image(image) else None
 
 
 def release_of(image: str) -> str | None:

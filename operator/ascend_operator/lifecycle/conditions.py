@@ -153,6 +153,18 @@ def kv_pool_ready(*, master_is_ready: bool) -> Verdict:
     return Verdict("False", "MasterNotReady", "The KV pool's master is not ready")
 
 
+def engines_guarded(pods: list[Pod]) -> dict[str, Verdict]:
+    """The EnginesGuarded condition, which is present only while some engine asks for no key."""
+    lacking = sorted({pod.instance for pod in pods if not pod.guarded})
+    if not lacking:
+        return {}
+    message = (
+        f"These instances ask for no key: {', '.join(lacking)}. They gain it when they are next "
+        "replaced, as by `aisctl restart`, unless `aisctl validate` names an obstacle"
+    )
+    return {"EnginesGuarded": Verdict("False", "KeyMissing", message)}
+
+
 def stamped(
     verdicts: dict[str, Verdict], before: list[Condition], generation: int, now: float
 ) -> list[Condition]:

@@ -68,6 +68,10 @@ class Pod(NamedTuple):
     template: str = ""
     pairing: str | None = None
     instance_size: int = 0
+    # It asks for its service's key, and keeps its secrets out of its log.
+    guarded: bool = False
+    # One of its variables comes from a Secret, or holds a URL with a password.
+    holds_secrets: bool = False
 
 
 def _seconds(timestamp: str | None) -> float:
@@ -140,6 +144,15 @@ def _device_request(spec: Object) -> tuple[str, int]:
     return next(requests, ("", 0))
 
 
+def _holds_secrets(spec: Object) -> bool:
+    containers = spec.get("containers", ())
+    variables = [variable for c in containers for variable in c.get("env", ())]
+    return any("secretRef" in source for c in containers for source in c.get("envFrom", ())) or any(
+        "secretKeyRef" in variable.get("valueFrom", {}) or "@" in variable.get("value", "")
+        for variable in variables
+    )
+
+
 def pod(raw: Object) -> Pod:
     """Reduce a pod, as the API server gives it."""
     metadata, spec, status = raw["metadata"], raw["spec"], raw.get("status", {})
@@ -205,6 +218,8 @@ def pod(raw: Object) -> Pod:
         template=labels.get(contract.TEMPLATE_LABEL, ""),
         pairing=labels.get(contract.PAIRING_LABEL),
         instance_size=_number(annotations.get(contract.INSTANCE_SIZE_ANNOTATION, "")),
+        guarded=contract.GUARDED_ANNOTATION in annotations,
+        holds_secrets=_holds_secrets(spec),
     )
 
 

@@ -43,6 +43,11 @@ def router(service: str) -> str:
     return child(service, "router", _LONGEST_DEPLOYMENT)
 
 
+def engine_key(service: str) -> str:
+    """The Secret with the key that the service's engines ask for."""
+    return child(service, "engine-key")
+
+
 def kv_pool(service: str) -> str:
     """The Deployment and Service of the KV pool's master."""
     return child(service, "kv-pool", _LONGEST_DEPLOYMENT)

@@ -2,9 +2,11 @@
 
 import asyncio
 import contextlib
+import itertools
 import secrets
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
+from functools import partial
 from pathlib import Path
 
 from ascend_operator.api.base import Object
@@ -36,6 +38,7 @@ class Cluster:
         self._kube, self._namespace, self._target = kube, namespace, target
         self._seconds, self._progress = seconds, progress
         self._prefix = f"qualify-{secrets.token_hex(2)}"
+        self._calls = itertools.count(1)
 
     async def _wait(
         self, name: str, look: Callable[[], Awaitable[str | None]], seconds: float
@@ -78,6 +81,27 @@ class Cluster:
 
         await self._wait(name, look, _REMOVAL_SECONDS)
 
+    async def _log_after_running(self, pod: Object) -> str:
+        name = pod["metadata"]["name"]
+
+        async def look() -> str | None:
+            seen = observed.pod(await self._kube.call("GET", path))
+            if seen.ending and not seen.succeeded:
+                cause = observed.one_line(seen.message[-_LAST_WORDS:]) or seen.ending
+                raise GateError(f"Pod {name} failed: {cause}")
+            return None if seen.ending else seen.trouble or "running"
+
+        quotas = await self._kube.items(path_of("v1", "ResourceQuota", self._namespace))
+        limits.fill(pod["spec"], limits.required_by(quotas))
+        async with self._existing(pod) as path:
+            await self._wait(name, look, self._seconds)
+            return await proxy.pod_log(self._kube, path)
+
+    async def _call_engine(self, service: str, arguments: Sequence[str]) -> str:
+        name = f"{self._prefix}-call-{next(self._calls)}"
+        pod = objects.engine_call(name, service, self._target.site, arguments)
+        return await self._log_after_running(pod)
+
     async def run_pod(
         self,
         name: str,
@@ -87,14 +111,6 @@ class Cluster:
         output: Path | None = None,
     ) -> str:
         name = f"{self._prefix}-{name}"
-
-        async def look() -> str | None:
-            pod = observed.pod(await self._kube.call("GET", path))
-            if pod.ending and not pod.succeeded:
-                cause = observed.one_line(pod.message[-_LAST_WORDS:]) or pod.ending
-                raise GateError(f"Pod {name} failed: {cause}")
-            return None if pod.ending else pod.trouble or "running"
-
         async with contextlib.AsyncExitStack() as made:
             made.push_async_callback(self._wait_for_devices, name)
             if files:
@@ -102,11 +118,7 @@ class Cluster:
             pod = objects.task_pod(
                 name, self._target, command, has_files=bool(files), output=output
             )
-            quotas = await self._kube.items(path_of("v1", "ResourceQuota", self._namespace))
-            limits.fill(pod["spec"], limits.required_by(quotas))
-            path = await made.enter_async_context(self._existing(pod))
-            await self._wait(name, look, self._seconds)
-            return await proxy.pod_log(self._kube, path)
+            return await self._log_after_running(pod)
 
     async def _awaited_of_service(self, path: str) -> str | None:
         status = Status.model_validate((await self._kube.call("GET", path)).get("status", {}))
@@ -127,8 +139,6 @@ class Cluster:
         name = f"{self._prefix}-{name.lower()}"
         async with contextlib.AsyncExitStack() as made:
             made.push_async_callback(self._wait_for_devices, name)
-            if self._target.site.network_policy:
-                await made.enter_async_context(self._existing(objects.engine_access(name)))
             path = await made.enter_async_context(
                 self._existing(objects.service(name, self._target, spec))
             )
@@ -145,7 +155,8 @@ class Cluster:
 
             await self._wait(name, routed, min(self._seconds, 120))
             try:
-                yield proxy.ProxiedService(self._kube, self._namespace, name)
+                call = partial(self._call_engine, name)
+                yield proxy.ProxiedService(self._kube, self._namespace, name, call)
             except GateError:
                 # A dead engine says more than the request that it dropped.
                 await self._awaited_of_service(path)

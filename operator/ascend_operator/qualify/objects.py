@@ -5,12 +5,14 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from ascend_operator.api.base import API_VERSION, SERVICE_KIND, Object
+from ascend_operator.api.site import Site
 from ascend_operator.engines.images import Image
-from ascend_operator.plan import layout, ports
+from ascend_operator.plan import layout
+from ascend_operator.plan.command import escape
 from ascend_operator.plan.resolved import ResolvedService
 from ascend_operator.qualify.backend import FILES_MOUNT, OUTPUT_MOUNT
 from ascend_operator.qualify.target import Target, bare_spec
-from ascend_operator.render import common, engine_pod
+from ascend_operator.render import common, engine_pod, guard
 from ascend_runtime import contract
 
 LABEL = f"{contract.GROUP}/qualify"
@@ -70,14 +72,26 @@ def service(name: str, target: Target, spec: Object) -> Object:
     )
 
 
-def engine_access(name: str) -> Object:
-    """Return a NetworkPolicy that lets in the API server, whose address no selector can name."""
-    opened = [*(role.http for role in ports.BY_ROLE.values()), ports.AFD_METRICS]
-    spec: Object = {
-        "podSelector": {"matchLabels": common.labels(name)},
-        "ingress": [{"ports": [{"port": port} for port in opened]}],
+def engine_call(name: str, service_name: str, site: Site, arguments: Sequence[str]) -> Object:
+    """Return a pod of the service that makes one call to an engine, and ends."""
+    container = {
+        "name": engine_pod.CONTAINER,
+        "image": site.operator_image,
+        "command": ["python3", "-m", "ascend_operator.qualify.engine_call"],
+        "args": [escape(argument) for argument in arguments],
+        "resources": {"requests": {"cpu": "100m", "memory": "64Mi"}},
+        "securityContext": common.UNPRIVILEGED_CONTAINER,
+        "terminationMessagePolicy": "FallbackToLogsOnError",
     }
-    spec["podSelector"]["matchExpressions"] = [
-        {"key": contract.INSTANCE_LABEL, "operator": "Exists"}
-    ]
-    return _object("networking.k8s.io/v1", "NetworkPolicy", name, spec=spec)
+    pod_spec = {
+        "restartPolicy": "Never",
+        "automountServiceAccountToken": False,
+        "terminationGracePeriodSeconds": 1,
+        "securityContext": common.UNPRIVILEGED_POD,
+        "containers": [container],
+        **common.pull_secrets(site),
+    }
+    guard.mount_key(pod_spec, container, service_name)
+    pod = _object("v1", "Pod", name, spec=pod_spec)
+    pod["metadata"]["labels"] |= common.labels(service_name)
+    return pod

@@ -9,8 +9,9 @@ from ascend_operator.api.base import API_VERSION, ROLE_KIND, SERVICE_KIND, Objec
 from ascend_operator.api.site import Site
 from ascend_operator.api.status import AvoidedNode, Controls, Instance
 from ascend_operator.plan import command, names
-from ascend_operator.render import common, engine_pod
+from ascend_operator.render import common, engine_pod, guard
 from ascend_operator.render.revision import Revision, Template
+from ascend_operator.render.router import sends_key
 from ascend_runtime import contract
 
 VOLCANO_API: Final = "scheduling.volcano.sh/v1beta1"
@@ -162,7 +163,9 @@ def _keep_off(pod_spec: Object, nodes: list[AvoidedNode]) -> None:
         preferences += [{"weight": 100, "preference": {"matchFields": [f]}} for f in disliked]
 
 
-def instance(owner: Owner, template: Template, record: Instance) -> list[Object]:
+def instance(
+    owner: Owner, template: Template, record: Instance, site: Site, *, guarded: bool
+) -> list[Object]:
     """One epoch's pods, after their PodGroup if they have one."""
     stored, service = template.load(), owner.name
     identity = {contract.INSTANCE_LABEL: record.name, contract.EPOCH_LABEL: str(record.epoch)}
@@ -196,6 +199,8 @@ def instance(owner: Owner, template: Template, record: Instance) -> list[Object]
             )
         (container,) = (c for c in pod["spec"]["containers"] if c["name"] == engine_pod.CONTAINER)
         container["env"] += common.plain(variables)
+        if guarded:
+            guard.protect(pod, container, service, site)
         if record.avoided_nodes:
             _keep_off(pod["spec"], record.avoided_nodes)
         found.append({"apiVersion": "v1", "kind": "Pod", **pod})
@@ -205,9 +210,12 @@ def instance(owner: Owner, template: Template, record: Instance) -> list[Object]
 def everything(
     owner: Owner, revision: Revision, site: Site, controls: Controls, wanted: dict[str, int]
 ) -> list[Object]:
-    """What a new service has once it is up, with `wanted` instances of each role."""
+    """What a new service has once it is up, with `wanted` instances of each role.
+
+    The Secret with the engines' key is left out, since it is random.
+    """
     found = router(owner, revision, site, controls.router_replicas)
-    epoch = 0
+    epoch, guarded = 0, sends_key(owner.name, found, site)
     for role, template in revision.templates.items():
         found.append(scalable_role(owner, role, controls.replicas_asked(role)))
         found.append(disruption_budget(owner, role, wanted[role] * template.size, controls))
@@ -216,5 +224,5 @@ def everything(
             record = Instance.model_validate(
                 {"role": role, "index": index, "epoch": epoch, "revision": revision.name}
             )
-            found += instance(owner, template, record)
+            found += instance(owner, template, record, site, guarded=guarded)
     return found

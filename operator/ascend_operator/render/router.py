@@ -6,7 +6,7 @@ from ascend_operator.api.base import Object
 from ascend_operator.api.site import Site
 from ascend_operator.api.spec import Router, RouterLimits, SecretKey
 from ascend_operator.plan import names, ports
-from ascend_operator.render import common, limits
+from ascend_operator.render import common, guard, limits
 from ascend_operator.render.merge import merge
 from ascend_runtime import contract
 
@@ -51,6 +51,18 @@ def _mount_keys(pod_spec: Object, keys: SecretKey) -> None:
         # An older router image, which `podTemplate` can name, would otherwise ask for no key.
         common.from_secret(contract.API_KEY, keys),
     ]
+
+
+def _own_container(pod: Object) -> Object:
+    found: Object = next(c for c in pod["spec"]["containers"] if c["name"] == CONTAINER)
+    return found
+
+
+def sends_key(service: str, rendered: list[Object], site: Site) -> bool:
+    """Whether the routers among these objects can reach an engine that asks for its key."""
+    deployments = {i["metadata"]["name"]: i for i in rendered if i["kind"] == "Deployment"}
+    pod = deployments[names.router(service)]["spec"]["template"]
+    return guard.knows_keys(_own_container(pod)["image"], site)
 
 
 def _router_pod(service: str, router: Router, drain_seconds: int, site: Site) -> Object:
@@ -100,7 +112,8 @@ def _router_pod(service: str, router: Router, drain_seconds: int, site: Site) ->
     if router.api_key_secret:
         _mount_keys(pod["spec"], router.api_key_secret)
     merged: Object = merge(pod, router.pod_template)
-    (own,) = (found for found in merged["spec"]["containers"] if found["name"] == CONTAINER)
+    own = _own_container(merged)
+    guard.mount_key(merged["spec"], own, service)
     # A quota on limits refuses a pod without them. The router can hold each body twice.
     limits.set_default(
         own, cpu="2", memory=f"{4096 + 2 * router.limits.max_buffered_bytes // 2**20}Mi"
@@ -147,7 +160,7 @@ def policy(name: str, pods: Object, ingress: list[Object]) -> Object:
 
 
 def _network_policies(service: str, site: Site, pool: str) -> list[Object]:
-    """Engine ports and the routers' admin port have no authentication."""
+    """The engines' key guards only HTTP. KV transfer, HCCL and vLLM's own sockets have none."""
     engines = {"matchLabels": common.labels(service), "matchExpressions": [_ENGINE_PODS]}
     routers = {"matchLabels": common.labels(service, "router")}
     public = {"ports": [{"port": ports.ROUTER_HTTP}]}

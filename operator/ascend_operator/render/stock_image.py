@@ -12,23 +12,27 @@ _FOLDER = "/opt/ais-launcher"
 _VOLUME = "ais-launcher"
 
 
+def copier(name: str, module: str, volume: str, folder: str, site: Site) -> Object:
+    """An init container in which `module` copies code from the operator's image to a volume."""
+    return {
+        "name": name,
+        "image": site.operator_image,
+        "command": ["python3", "-m", module, folder],
+        "volumeMounts": [{"name": volume, "mountPath": folder}],
+        "resources": {"requests": {"cpu": "100m", "memory": "64Mi"}},
+        "securityContext": common.UNPRIVILEGED_POD | common.UNPRIVILEGED_CONTAINER,
+        "terminationMessagePolicy": "FallbackToLogsOnError",
+    }
+
+
 def bring_launcher(pod_spec: Object, site: Site) -> None:
     """Add an init container that copies them from the operator's image, where that is needed."""
     (engine,) = pod_spec["containers"]
     if is_our_image(engine["image"]):
         return
-    mount = {"name": _VOLUME, "mountPath": _FOLDER}
-    copier = {
-        "name": CONTAINER,
-        "image": site.operator_image,
-        "command": ["python3", "-m", "ascend_runtime.launch.export", _FOLDER],
-        "volumeMounts": [mount],
-        "resources": {"requests": {"cpu": "100m", "memory": "64Mi"}},
-        "securityContext": common.UNPRIVILEGED_POD | common.UNPRIVILEGED_CONTAINER,
-        "terminationMessagePolicy": "FallbackToLogsOnError",
-    }
-    pod_spec["initContainers"] = [copier]
+    module = "ascend_runtime.launch.export"
+    pod_spec["initContainers"] = [copier(CONTAINER, module, _VOLUME, _FOLDER, site)]
     pod_spec["volumes"].append({"name": _VOLUME, "emptyDir": {}})
-    engine["volumeMounts"].append({**mount, "readOnly": True})
+    engine["volumeMounts"].append({"name": _VOLUME, "mountPath": _FOLDER, "readOnly": True})
     # Setting PYTHONPATH in the pod instead would hide the image's, which has CANN's modules.
     engine["command"] = ["python3", _FOLDER]

@@ -2,7 +2,7 @@
 
 import asyncio
 import socket
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from weakref import WeakKeyDictionary
 
@@ -37,11 +37,14 @@ class Endpoint:
 
 
 class HttpClient:
-    """One program's connections to all its endpoints."""
+    """One program's connections to all its endpoints.
 
-    def __init__(self, bulk: BulkScheduler) -> None:
+    `credentials` gives header lines for every call. It is asked each time, as a key may change.
+    """
+
+    def __init__(self, bulk: BulkScheduler, credentials: Callable[[], bytes] = bytes) -> None:
         self.connections: WeakKeyDictionary[Connection, Endpoint] = WeakKeyDictionary()
-        self._bulk = bulk
+        self._bulk, self._credentials = bulk, credentials
         self._idle: WeakKeyDictionary[Endpoint, dict[Connection, None]] = WeakKeyDictionary()
 
     async def call(
@@ -58,7 +61,7 @@ class HttpClient:
             b"POST" if body else b"GET",
             path.encode(),
             endpoint.address.encode(),
-            header_lines,
+            self._credentials() + header_lines,
             content_type,
             size,
         )

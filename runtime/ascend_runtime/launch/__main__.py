@@ -2,19 +2,17 @@
 
 import argparse
 import os
-import re
 import signal
 import sys
 from pathlib import Path
 
 from ascend_runtime import contract
+from ascend_runtime.guard.redaction import Redactor
 from ascend_runtime.launch import cann, drain, preflight, processes
 from ascend_runtime.launch.health import Health
 from ascend_runtime.launch.supervisor import Supervisor
 
 _LONGEST_MESSAGE = 1000
-_SECRET_NAME = re.compile(r"(TOKEN|KEY|SECRET|PASSWORD)$")
-_SHORTEST_SECRET = 8
 
 
 def _run(command: list[str]) -> None:
@@ -33,10 +31,8 @@ def _run(command: list[str]) -> None:
 
 
 def _fit_for_status(cause: str) -> str:
-    for name, value in os.environ.items():
-        if _SECRET_NAME.search(name) and len(value) >= _SHORTEST_SECRET:
-            cause = cause.replace(value, f"[{name}]")
-    return " ".join(cause.split())[:_LONGEST_MESSAGE]
+    redacted = os.fsdecode(Redactor(os.environ).redact(os.fsencode(cause)))
+    return " ".join(redacted.split())[:_LONGEST_MESSAGE]
 
 
 def main() -> int:

@@ -4,7 +4,9 @@ import json
 import socket
 import time
 import urllib.error
+import urllib.request
 
+from ascend_runtime.guard.key import HEADER, EngineKey
 from ascend_runtime.launch.health import fetch
 
 _ASK_SECONDS = 0.25
@@ -12,8 +14,11 @@ _ANSWER_SECONDS = 3
 
 
 def _held_by(address: str, port: str, instance: str) -> str | None:
+    query = urllib.request.Request(f"http://{address}:{port}/instances/{instance}")
     try:
-        answer = json.loads(fetch(f"http://{address}:{port}/instances/{instance}", _ANSWER_SECONDS))
+        if key := EngineKey.of_pod():
+            query.add_header(HEADER, key.header_value().decode())
+        answer = json.loads(fetch(query, _ANSWER_SECONDS))
     except OSError as error:
         # A router that does not run holds no requests; a silent one may.
         is_gone = isinstance(error, urllib.error.URLError) and isinstance(

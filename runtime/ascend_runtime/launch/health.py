@@ -25,7 +25,7 @@ _PROGRESS = ("vllm:generation_tokens_total", "vllm:prompt_tokens_total", "vllm:k
 _direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
 
-def fetch(url: str, timeout: float = _ANSWER_SECONDS) -> bytes:
+def fetch(url: str | urllib.request.Request, timeout: float = _ANSWER_SECONDS) -> bytes:
     """Return the body of a GET. Every failure is an `OSError`."""
     try:
         with _direct.open(url, timeout=timeout) as response:

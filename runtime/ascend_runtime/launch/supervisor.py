@@ -9,6 +9,7 @@ import threading
 import time
 from collections.abc import Callable
 
+from ascend_runtime.guard.redaction import Redactor
 from ascend_runtime.launch.causes import CauseFinder
 from ascend_runtime.launch.health import Health
 from ascend_runtime.launch.processes import LaunchError, Process
@@ -17,14 +18,17 @@ _STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT)
 _SECONDS_TO_STOP_OTHERS = 10
 # vLLM can stay up for good after its engine core has failed to start, as it does with EPLB.
 _SECONDS_TO_EXIT_AFTER_A_FAILED_START = 20
+# A starting engine can lose a SIGTERM, and would then hold its devices for the whole grace period.
+_SECONDS_TO_STOP_A_START = 5
+# The pod's grace period allows a little more than this after draining.
+_SECONDS_TO_STOP_AFTER_DRAINING = 40
 _POLL_SECONDS = 0.1
-_LONGEST_LINE = 1 << 16
 
 
 class _Child:
     def __init__(self, process: Process, prefix: str) -> None:
         self.name = process.name
-        self._finder = CauseFinder()
+        self._finder, self._redactor = CauseFinder(), Redactor(process.environment)
         try:
             self._handle = subprocess.Popen(
                 process.command,
@@ -43,7 +47,7 @@ class _Child:
 
     def _relay_output(self, prefix: str) -> None:
         assert self._handle.stdout is not None
-        while line := self._handle.stdout.readline(_LONGEST_LINE):
+        for line in self._redactor.lines(self._handle.stdout):
             self._finder.read(line.decode(errors="replace"))
             os.write(sys.stdout.fileno(), prefix.encode() + line)
 
@@ -115,8 +119,11 @@ class Supervisor:
 
     def _on_signal(self, number: int, _frame: object) -> None:
         def drain_and_pass_on() -> None:
+            seconds = _SECONDS_TO_STOP_A_START
             if self._health.has_served:
                 self._drain()
+                seconds = _SECONDS_TO_STOP_AFTER_DRAINING
+            self._kill_at = min(self._kill_at, time.monotonic() + seconds)
             self._signal_all(number)
 
         if not self._health.stopping:
@@ -125,7 +132,10 @@ class Supervisor:
 
     def _on_exit(self, ended: _Child, code: int) -> None:
         ended.kill_descendants()
-        if not (self._health.stopping and (code == 0 or -code in _STOP_SIGNALS)):
+        was_overdue = -code == signal.SIGKILL and time.monotonic() > self._kill_at
+        if was_overdue:
+            print(f"{ended.name} did not stop in time, and was killed", flush=True)
+        elif not (self._health.stopping and (code == 0 or -code in _STOP_SIGNALS)):
             self._fail(ended.exit_message(code))
 
     def _fail(self, cause: str) -> None:

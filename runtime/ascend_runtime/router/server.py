@@ -9,6 +9,7 @@ from typing import Any
 
 from aiohttp import web
 
+from ascend_runtime.guard.key import EngineKey
 from ascend_runtime.http.bulk import BulkScheduler
 from ascend_runtime.http.client import HttpClient
 from ascend_runtime.http.memory import keep_returning_memory
@@ -42,12 +43,14 @@ async def serve(settings: Settings, follow_pods: FollowPods) -> None:
 async def serve_until(stop: asyncio.Event, settings: Settings, follow_pods: FollowPods) -> None:
     """Route until `stop` is set, then drain."""
     bulk, fleet, keys, access = BulkScheduler(), Fleet(), ApiKeys(settings), AccessLog()
-    engines, metrics = HttpClient(bulk), Metrics(fleet)
+    engine_key = EngineKey.of_pod()
+    engines = HttpClient(bulk, engine_key.header_line) if engine_key else HttpClient(bulk)
+    metrics = Metrics(fleet)
     backend = Backend(settings, fleet, Balancer(fleet), engines, metrics)
     handler = RequestHandler(backend, keys, bulk, access)
     server = Server(handler.handle, bulk, settings.client_timeout_seconds)
     admin = web.AppRunner(
-        admin_app(fleet, metrics, stop.is_set), access_log=None, shutdown_timeout=1
+        admin_app(fleet, metrics, stop.is_set, engine_key), access_log=None, shutdown_timeout=1
     )
     async with AsyncExitStack() as stack:
         stack.callback(access.flush)

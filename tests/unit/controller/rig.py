@@ -36,6 +36,8 @@ class Rig:
     def __init__(self, spec=SPEC):
         self.objects, self.writes, self.reads, self.events = {}, [], [], []
         self.nodes, self.refusals, self.lagging = [], {}, False
+        # No watch shows these, so they are kept apart.
+        self.secrets = {}
         self._numbers = itertools.count(2)
         self.restart()
         metadata = {"name": "chat", "namespace": "default", "generation": 1}
@@ -109,6 +111,10 @@ class Rig:
         body = copy.deepcopy(body)
         if path.endswith("/events"):
             return self.events.append((body["reason"], body["message"]))
+        if path.endswith("/secrets"):
+            if self.secrets.setdefault(body["metadata"]["name"], body) is not body:
+                raise ApiError(409, "it exists")
+            return body
         path = f"{path}/{body['metadata']['name']}" if method == "POST" else path
         self.writes.append((method, path.partition("/default/")[2]))
         if error := next((e for part, e in self.refusals.items() if part in path), None):

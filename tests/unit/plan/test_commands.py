@@ -114,9 +114,9 @@ def test_the_router_gets_the_limits_that_are_set_and_its_keys_as_a_file():
     settings = {"limits": {"queueSeconds": 30}, "apiKeySecret": {"name": "keys", "key": "all"}}
     *_, deployment = router.objects("chat", Router.model_validate(settings), 300, Site(), "a2")
     pod_spec = deployment["spec"]["template"]["spec"]
-    (container,), (volume,) = pod_spec["containers"], pod_spec["volumes"]
+    (container,), (volume, _) = pod_spec["containers"], pod_spec["volumes"]
     assert container["args"][-2:] == ["--drain-seconds=300", "--queue-seconds=30"]
-    (mount,), (item,) = container["volumeMounts"], volume["secret"]["items"]
+    (mount, _), (item,) = container["volumeMounts"], volume["secret"]["items"]
     assert (volume["secret"]["secretName"], item["key"]) == ("keys", "all")
     file = {"name": contract.API_KEY_FILE, "value": f"{mount['mountPath']}/{item['path']}"}
     assert file in container["env"]

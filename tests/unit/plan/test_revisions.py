@@ -123,7 +123,7 @@ def test_format_1_opens_whole_and_gives_the_same_pods():
     pods = [
         pod
         for r in status.instances
-        for pod in objects.instance(owner, opened.templates[r.role], r)
+        for pod in objects.instance(owner, opened.templates[r.role], r, Site(), guarded=True)
     ]
     for pod in pods:
         assert pod["metadata"]["labels"].pop(contract.REVISION_LABEL) == status.revision

@@ -68,9 +68,8 @@ def test_operator_can_read_no_secret_and_has_no_wildcard():
         for role in rendered(kind)
         for rule in role["rules"]
     ]
-    assert {"secrets", "*"}.isdisjoint(
-        word for rule in rules for part in rule.values() for word in part
-    )
+    assert "*" not in (word for rule in rules for part in rule.values() for word in part)
+    assert [rule["verbs"] for rule in rules if "secrets" in rule["resources"]] == [["create"]]
 
 
 @pytest.mark.parametrize(

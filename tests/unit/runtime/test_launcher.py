@@ -28,11 +28,13 @@ from ascend_runtime.launch.health import Health
 from ascend_runtime.launch.processes import LaunchError, Process
 
 commands = [[sys.executable, "-uc", code] for code in sys.argv[1:]]
-planned = [Process(f"rank {n}", command, {}, None) for n, command in enumerate(commands)]
+variables = {"HF_TOKEN": "hf_secret_value"}
+planned = [Process(f"rank {n}", command, variables, None) for n, command in enumerate(commands)]
 health = Health(planned, 0, 0)
-if "failed to start" not in sys.argv[-1]:
+if "failed to start" not in sys.argv[-1] and "never served" not in sys.argv[-1]:
     health.is_ready()
 supervisor._SECONDS_TO_EXIT_AFTER_A_FAILED_START = 1
+supervisor._SECONDS_TO_STOP_A_START = 0.2
 try:
     supervisor.Supervisor(health, lambda: print("drained", flush=True)).run(planned)
 except LaunchError as error:
@@ -156,3 +158,17 @@ def test_termination_message_holds_no_secret(tmp_path):
     variables = {contract.CONTRACT: "hf_secret_value", "HF_TOKEN": "hf_secret_value"}
     assert subprocess.run(command, env=variables, check=False).returncode == 1
     assert "the pod has [HF_TOKEN]." in log.read_text()
+
+
+def test_an_engine_that_never_served_and_ignores_sigterm_is_killed():
+    deaf = "import signal, time\nsignal.signal(15, signal.SIG_IGN)\nprint('up')\ntime.sleep(300)"
+    launcher = supervise(f"{deaf}  # never served")
+    assert launcher.stdout.readline() == "up\n"
+    os.kill(launcher.pid, signal.SIGTERM)
+    said = launcher.communicate(timeout=60)[0]
+    assert (said, launcher.returncode) == ("rank 0 did not stop in time, and was killed\n", 0)
+
+
+def test_an_engines_log_holds_no_secret():
+    launcher = supervise("import os; print('Bearer', os.environ['HF_TOKEN'])")
+    assert launcher.communicate()[0] == "Bearer [HF_TOKEN]\n"

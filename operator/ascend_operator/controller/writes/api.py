@@ -62,7 +62,8 @@ class FencedApi:
         except (*TRANSIENT_ERRORS, RefusedError) as error:
             self.cache.forget_writes(address)
             status = error.status if isinstance(error, ApiError) else None
-            just_deleted = status == 404 and not KINDS[address[0]].optional
+            is_optional = address[0] in KINDS and KINDS[address[0]].optional
+            just_deleted = status == 404 and not is_optional
             passing = status in _PASSING or just_deleted
             if passing or isinstance(error, aiohttp.ClientError | RefusedError):
                 raise

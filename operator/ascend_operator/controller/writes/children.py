@@ -14,6 +14,7 @@ from ascend_runtime.kube import (
     APPLY_PATCH,
     MERGE_PATCH,
     ApiError,
+    path_of,
 )
 
 # An apply with a version that no object has creates one, and conflicts with any that exists.
@@ -55,6 +56,18 @@ class ChildWriter:
                 if error.status != 409:
                     raise
                 await self._ownership.claim(owner, address)
+        return True
+
+    async def create_secret(self, item: Object) -> bool:
+        """Create a Secret, or return False if it exists. The operator may do no more with one."""
+        with self._api.attempt(address_of(item)):
+            try:
+                path = path_of("v1", "Secret", item["metadata"]["namespace"])
+                await self._api.write("POST", path, item)
+            except ApiError as error:
+                if error.status != 409:
+                    raise
+                return False
         return True
 
     async def apply(self, owner: Owner, item: Object, known: Child | None) -> None:

@@ -6,6 +6,7 @@ import logging
 from pathlib import Path
 from typing import NoReturn
 
+from ascend_runtime import contract
 from ascend_runtime.http.errors import RequestError
 from ascend_runtime.router.settings import Settings
 
@@ -19,6 +20,31 @@ def _digest(key: bytes) -> bytes:
     return hashlib.sha256(key).digest()
 
 
+def key_digests(text: str, source: object) -> set[bytes]:
+    """The keys in a file's text, which has one on each line. A line may be a `#` comment."""
+    found = set()
+    for number, line in enumerate(map(str.strip, text.splitlines()), start=1):
+        if not line or line.startswith("#"):
+            continue
+        if len(line.split()) > 1:
+            log.error(
+                "Line %d of %s has a space, so it is no key. Put a label on a line of its own, "
+                "after a #.",
+                number,
+                source,
+            )
+        else:
+            found.add(_digest(line.encode(errors="surrogateescape")))
+    return found
+
+
+def offered_digests(headers: dict[bytes, bytes]) -> list[bytes]:
+    """The keys that a request gives, as a bearer token and in `x-api-key`."""
+    scheme, _, token = headers.get(b"authorization", b"").partition(b" ")
+    given = (token.strip() if scheme.lower() == b"bearer" else b"", headers.get(b"x-api-key"))
+    return [_digest(key) for key in given if key]
+
+
 class ApiKeys:
     """Checks requests' keys. A file that holds no key lets nobody in."""
 
@@ -26,15 +52,12 @@ class ApiKeys:
         self._file = Path(settings.api_key_file) if settings.api_key_file else None
         self._required = bool(self._file or settings.api_key)
         self._fixed = settings.api_key or ""
-        self._digests: set[bytes] | None = None
+        self._text: str | None = None
+        self._digests: set[bytes] = set()
         self._read()
 
     def check(self, headers: dict[bytes, bytes]) -> None:
-        if not self._required:
-            return
-        scheme, _, token = headers.get(b"authorization", b"").partition(b" ")
-        given = (token.strip() if scheme.lower() == b"bearer" else b"", headers.get(b"x-api-key"))
-        if not any(key and _digest(key) in (self._digests or ()) for key in given):
+        if self._required and self._digests.isdisjoint(offered_digests(headers)):
             message = (
                 "Send one of this service's API keys, in the header "
                 "`Authorization: Bearer <key>` or `x-api-key: <key>`."
@@ -52,9 +75,9 @@ class ApiKeys:
 
     def _read(self) -> None:
         text = self._file.read_text("utf-8-sig", "surrogateescape") if self._file else self._fixed
-        keys = filter(None, map(str.strip, text.splitlines()))
-        digests = {_digest(key.encode(errors="surrogateescape")) for key in keys}
-        if self._file and digests != self._digests:
-            level = logging.INFO if digests else logging.ERROR
-            log.log(level, "Valid API keys in %s: %d", self._file, len(digests))
-        self._digests = digests
+        if text == self._text:
+            return
+        self._text, self._digests = text, key_digests(text, self._file or contract.API_KEY)
+        if self._file:
+            level = logging.INFO if self._digests else logging.ERROR
+            log.log(level, "Valid API keys in %s: %d", self._file, len(self._digests))

@@ -12,7 +12,8 @@ RECOMPUTED = "recomputed"
 
 def failure_of(status: int, body: bytes) -> Exception:
     """The error for an engine's status: a verdict on the request, or a fault to be retried."""
-    if (400 <= status < 500 and status not in (408, 429)) or status == 501:
+    # A 401 is about the engines' key, which no client sends.
+    if (400 <= status < 500 and status not in (401, 408, 429)) or status == 501:
         return EngineRefusalError(status, body)
     return CallError(f"status {status}: {body[:300]!r}")
 
