@@ -2,10 +2,9 @@
 
 from ascend_operator.admission.findings import Findings, Rule
 from ascend_operator.admission.rules.adapters import has_lora
-from ascend_operator.engines import values
 from ascend_operator.engines.profile import DEFAULT_BLOCK_SIZE
 from ascend_operator.facts import chips
-from ascend_operator.plan import command, memory
+from ascend_operator.plan import batches, command, memory
 from ascend_operator.plan.resolved import ResolvedRole, ResolvedService
 
 BATCH = Rule(
@@ -52,9 +51,6 @@ CAPTURE_SIZES = Rule(
 )
 
 _FP8_CACHES = ("fp8", "fp8_e4m3", "fp8_e5m2", "mxfp8")
-_LARGEST_DEFAULT_GRAPH = 512
-_DEFAULT_BATCH_TOKENS = 2048
-_DEFAULT_SEQUENCES = 256
 _MXFP8_BLOCK = 512
 _COMPANIONS = {
     "--enable-auto-tool-choice": "--tool-call-parser",
@@ -67,34 +63,6 @@ _ONLY_ON_RUNNER = {
 }
 
 
-def _step_tokens(role: ResolvedRole) -> int:
-    """The tokens that one sequence has in a decode step."""
-    drafts = values.as_integer((role.speculation or {}).get("num_speculative_tokens"))
-    return 1 + max(0, drafts or 0)
-
-
-def _graph_setting(role: ResolvedRole, key: str) -> object:
-    """It is both a flag and a key of --compilation-config."""
-    return role.settings.get(f"--{key.replace('_', '-')}") or role.key("--compilation-config", key)
-
-
-def _listed_capture_sizes(role: ResolvedRole) -> list[int]:
-    listed = _graph_setting(role, "cudagraph_capture_sizes")
-    return list(filter(None, map(values.as_integer, listed))) if isinstance(listed, list) else []
-
-
-def largest_decode_step(service: ResolvedService, role: ResolvedRole) -> int:
-    """The tokens that the engine prepares for: those of its largest graph, if it has graphs."""
-    batch = role.count("--max-num-batched-tokens") or _DEFAULT_BATCH_TOKENS
-    step = (role.count("--max-num-seqs") or min(_DEFAULT_SEQUENCES, batch)) * _step_tokens(role)
-    if service.spec.graph_mode(role.name) == "Eager":
-        return step
-    limits = ("max_cudagraph_capture_size", "max_decode_cudagraph_capture_tokens")
-    stated = next(filter(None, (values.as_integer(_graph_setting(role, k)) for k in limits)), None)
-    fitting = [size for size in _listed_capture_sizes(role) if size <= batch]
-    return max(fitting, default=min(stated or min(step, _LARGEST_DEFAULT_GRAPH), batch))
-
-
 def _capture_sizes(service: ResolvedService, role: ResolvedRole) -> Findings:
     tensor = role.layout.tensor
     shares_tokens = role.asks_for_sequence_parallelism or role.is_on("enable_shared_expert_dp")
@@ -102,7 +70,7 @@ def _capture_sizes(service: ResolvedService, role: ResolvedRole) -> Findings:
         return
     if service.spec.graph_mode(role.name) == "Eager" or role.profile.behaviour.pads_capture_sizes:
         return
-    largest, listed = largest_decode_step(service, role), _listed_capture_sizes(role)
+    largest, listed = batches.largest_step(service, role), batches.listed_capture_sizes(role)
     if largest < tensor or (listed and all(size % tensor or size > largest for size in listed)):
         flags = ("--compilation-config", "--cudagraph-capture-sizes", "--max-num-seqs")
         message = (
@@ -114,7 +82,7 @@ def _capture_sizes(service: ResolvedService, role: ResolvedRole) -> Findings:
 
 def _graphs_hold_a_step(service: ResolvedService, role: ResolvedRole) -> Findings:
     on_v1 = service.profile.runner(service.spec.model_runner) == "V1"
-    largest, step = largest_decode_step(service, role), _step_tokens(role)
+    largest, step = batches.largest_step(service, role), batches.step_tokens(role)
     if on_v1 and largest < step:
         flags = (
             "--cudagraph-capture-sizes",
@@ -132,12 +100,12 @@ def _batch(service: ResolvedService, role: ResolvedRole) -> Findings:
     tokens_flag, sequences_flag = "--max-num-batched-tokens", "--max-num-seqs"
     tokens, sequences = role.count(tokens_flag), role.count(sequences_flag)
     if role.name == "decode" and service.spec.ffn:
-        tokens = command.ffn_limits(service)[0][tokens_flag]
+        tokens = batches.limits(role)[0]
     length = service.spec.max_length(role.name) or role.shape.longest_request
     unchunked = role.settings.get("--enable-chunked-prefill") is False
-    default = max(_DEFAULT_BATCH_TOKENS, (length or 2**31) if unchunked else 0)
+    default = max(batches.DEFAULT_TOKENS, (length or 2**31) if unchunked else 0)
     if role.settings.get("--performance-mode") == "throughput":
-        default = max(default, 2 * _DEFAULT_BATCH_TOKENS)
+        default = max(default, 2 * batches.DEFAULT_TOKENS)
     if sequences and sequences > (tokens or default):
         yield BATCH.at(
             role.field(sequences_flag),
@@ -155,7 +123,9 @@ def _batch(service: ResolvedService, role: ResolvedRole) -> Findings:
         fix = "Leave it on, or add --no-enable-prefix-caching."
         yield COMPANION.at(role.field("--enable-chunked-prefill"), message, fix)
     if role.speculation and has_lora(service, role):
-        needed = (sequences or min(_DEFAULT_SEQUENCES, tokens or default)) * _step_tokens(role)
+        needed = (
+            sequences or min(batches.DEFAULT_SEQUENCES, tokens or default)
+        ) * batches.step_tokens(role)
         if (tokens or default) < needed:
             message = f"With LoRA, a batch must hold all sequences' drafts: {needed} tokens."
             fix = f"Set {tokens_flag} to {needed}, or lower {sequences_flag}."

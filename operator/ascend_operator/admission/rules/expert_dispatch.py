@@ -4,8 +4,7 @@ The buffer's formula is that of CANN's kernel, and has not been measured on a de
 """
 
 from ascend_operator.admission.findings import Findings, Rule
-from ascend_operator.admission.rules import engine_limits
-from ascend_operator.plan import command, hccl
+from ascend_operator.plan import batches, command, hccl
 from ascend_operator.plan.resolved import ResolvedRole, ResolvedService
 
 BUFFER = Rule("mc2-buffer", "`HCCL_BUFFSIZE` holds a full decode step's rows.", "warning")
@@ -55,6 +54,6 @@ def check(service: ResolvedService) -> Findings:
         if role.name == "ffn":
             yield from _ffn(service, role)
         else:
-            rows = -(-engine_limits.largest_decode_step(service, role) // role.layout.tensor)
+            rows = -(-batches.largest_step(service, role) // role.layout.tensor)
             size = hccl.buffer_mib(role) or hccl.DEFAULT_BUFFER_MIB
             yield from _buffer(service, role, BUFFER, rows, size)

@@ -15,7 +15,6 @@ from typing import Final
 from ascend_operator.admission import topics
 from ascend_operator.admission.findings import Finding
 from ascend_operator.admission.review import review
-from ascend_operator.admission.rules import engine_limits
 from ascend_operator.api.base import Object
 from ascend_operator.api.site import Site
 from ascend_operator.api.spec import MAX_DEVICES_PER_ROLE, MAX_REPLICAS, Parallelism, Spec
@@ -26,7 +25,7 @@ from ascend_operator.cli.manifests import drafts, reading
 from ascend_operator.engines import args
 from ascend_operator.facts import chips, location
 from ascend_operator.facts.model import ModelFacts
-from ascend_operator.plan import hccl, memory
+from ascend_operator.plan import batches, hccl, memory
 from ascend_operator.plan.resolved import ResolvedService
 
 USUAL_LENGTH: Final = 32768
@@ -191,7 +190,7 @@ def _with_buffers(spec: Object, request: _Request) -> Object:
     """Give each role the HCCL buffer without which MC2 would refuse a full decode step."""
     service = request.resolved(spec)
     for name, role in service.roles.items():
-        rows = -(-engine_limits.largest_decode_step(service, role) // role.layout.tensor)
+        rows = -(-batches.largest_step(service, role) // role.layout.tensor)
         needed = hccl.mc2_buffer_mib(service, role, rows) or 0
         if needed > (hccl.buffer_mib(role) or hccl.DEFAULT_BUFFER_MIB):
             others = [v for v in spec[name].get("env", ()) if v["name"] != hccl.BUFFER_VARIABLE]
