@@ -10,6 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import aiohttp
+import anthropic
 import pytest
 import uvloop
 from prometheus_client.parser import text_string_to_metric_families
@@ -285,6 +286,17 @@ def test_a_hand_back_is_invisible_in_the_other_dialects(service, expected, diale
             assert reply.text.split() == words(wanted.tokens)
             assert reply.usage == (PROMPT_TOKENS, 0, NEW_TOKENS)
     assert service.metric(service.admin, "ais_router_recomputes_total") > before
+
+
+def test_limits_on_length_and_thinking_suit_agents(service):
+    messages = Clients(service.url).anthropic.messages
+    asked = {"model": "tiny", "max_tokens": 4 * BLOCK, "extra_body": {"ignore_eos": True}}
+    thinking = {"type": "enabled", "budget_tokens": 1024}
+    nearly_full = [{"role": "user", "content": "w5 " * (2 * BLOCK - 4)}]
+    answer = messages.create(**asked, messages=nearly_full, thinking=thinking)
+    assert (answer.stop_reason, answer.usage.output_tokens) == ("model_context_window_exceeded", 3)
+    with pytest.raises(anthropic.BadRequestError, match="prompt is too long"):
+        messages.create(**asked, messages=nearly_full * 2)
 
 
 def test_no_request_makes_decode_compute_a_prompt(service):

@@ -66,7 +66,7 @@ class Clients:
                 for event in events:
                     if event.type == "response.output_text.delta":
                         reply.text += event.delta
-                answer = events.get_final_response()
+            answer = event.response
             assert reply.text == answer.output_text
         else:
             answer = self.openai.responses.create(**fields)

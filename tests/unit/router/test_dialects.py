@@ -30,6 +30,7 @@ USAGE = {
     "prompt_tokens_details": {"cached_tokens": 9},
     "completion_tokens_details": {"reasoning_tokens": 1},
 }
+WEB = {"type": "web_search_20250305", "name": "w"}
 HANDED_BACK = {"finish_reason": "stop", "stop_reason": "recomputed"}
 
 
@@ -75,7 +76,7 @@ async def respond(client, stream, **fields):
     if not stream:
         return await client.responses.create(model="m", **fields)
     async with client.responses.stream(model="m", **fields) as events:
-        return await events.get_final_response()
+        return [event async for event in events][-1].response
 
 
 async def message(client, stream, **fields):
@@ -225,14 +226,17 @@ async def test_tokens_are_counted_on_the_chat_that_would_be_sent(rig):
         (
             MESSAGES,
             {"messages": [{"role": "user", "content": [{"type": "document"}]}]},
-            "`messages[0].content[0].type`",
+            "`messages[0].content[0].source.type`",
         ),
-        (MESSAGES, {"tools": [{"type": "web_search_20250305", "name": "w"}]}, "`tools[0].type`"),
+        (MESSAGES, {"tools": [WEB], "tool_choice": {"type": "tool", "name": "w"}}, "`tool_choice`"),
+        (MESSAGES, {"tools": [WEB], "tool_choice": {"type": "any"}}, "`tool_choice`"),
         (RESPONSES, {"input": None}, "`input`"),
         (RESPONSES, {"previous_response_id": "resp_1"}, "`previous_response_id`"),
         (RESPONSES, {"background": True}, "`background`"),
-        (RESPONSES, {"input": [{"type": "item_reference"}]}, "`input[0].type`"),
-        (RESPONSES, {"tools": [{"type": "web_search"}]}, "`tools[0].type`"),
+        (RESPONSES, {"input": [{"type": "item_reference", "id": "1"}]}, "`store: false`"),
+        (RESPONSES, {"input": [{"id": "1"}]}, "`store: false`"),
+        (RESPONSES, {"tools": [WEB], "tool_choice": {"type": "web_search"}}, "`tool_choice`"),
+        (RESPONSES, {"tools": [WEB], "tool_choice": "required"}, "`tool_choice`"),
         (RESPONSES, {"text": {"format": {"type": "json_schema"}}}, "`text.format.schema`"),
     ],
 )

@@ -3,6 +3,7 @@
 The Responses and Messages APIs both present an answer so, and differ in their events.
 """
 
+import re
 import secrets
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, field
@@ -13,6 +14,10 @@ import orjson
 from ascend_runtime.http.errors import RequestError
 from ascend_runtime.kube import Object
 from ascend_runtime.router.dialects.openai import Dialect
+
+# vLLM's words for a `max_tokens` that does not fit beside the prompt (before 0.35), or at all.
+_NO_ROOM = re.compile(r"you requested [1-9]\d* output tokens|request fewer output tokens")
+_NO_REASONING = "thinking_token_budget is set but"
 
 Kind = Literal["reasoning", "text", "tool"]
 
@@ -57,6 +62,8 @@ class BlockDialect(Dialect, ABC):
         self.usage: Object = {}
         self.finish_reason: str | None = None
         self.stop_reason: str | int | None = None
+        # The engines' fields that were taken out after a refusal.
+        self._withdrawn: set[str] = set()
         self._events: list[bytes] = []
         self._begun = False
         self._open: Block | None = None
@@ -70,6 +77,23 @@ class BlockDialect(Dialect, ABC):
         if self.finish_reason != "tool_calls":
             return self.finish_reason == "length"
         return any(b.kind == "tool" and b.parsed_arguments() is None for b in self.blocks[-1:])
+
+    def after_refusal(self, refusal: RequestError) -> Object:
+        """In these APIs a limit is an upper bound, and a model that cannot reach it still answers.
+
+        Without `max_tokens` the engine stops at the model's length, which comes first. An engine
+        without a reasoning parser gives no thinking, so it keeps any budget.
+        """
+        if _NO_ROOM.search(refusal.message):
+            name = "max_tokens"
+        elif refusal.message.startswith(_NO_REASONING):
+            name = "thinking_token_budget"
+        else:
+            return {}
+        if name in self._withdrawn:
+            return {}
+        self._withdrawn.add(name)
+        return {name: None}
 
     def answer(self, answer: Object) -> Object:
         choice = answer["choices"][0]

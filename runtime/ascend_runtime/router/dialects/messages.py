@@ -6,6 +6,7 @@ from ascend_runtime.router.dialects.blocks import Block, BlockDialect, new_id
 from ascend_runtime.router.dialects.messages_request import chat_prompt, chat_request
 from ascend_runtime.router.dialects.openai import Dialect
 from ascend_runtime.router.dialects.reading import Fields
+from ascend_runtime.router.errors import CONTEXT_LENGTH_EXCEEDED
 
 _ERROR_TYPES = {
     401: "authentication_error",
@@ -30,7 +31,9 @@ _CACHE_FIELDS = {
 def _error_of(error: RequestError) -> Object:
     other = "api_error" if error.status >= 500 else "invalid_request_error"
     kind = _ERROR_TYPES.get(error.status, other)
-    return {"type": "error", "error": {"type": kind, "message": error.message}}
+    # Agents shorten their history on these words.
+    lead = "prompt is too long. " if error.code == CONTEXT_LENGTH_EXCEEDED else ""
+    return {"type": "error", "error": {"type": kind, "message": lead + error.message}}
 
 
 def _content_block(block: Block) -> Object:
@@ -50,9 +53,12 @@ class Messages(BlockDialect):
     def __init__(self) -> None:
         super().__init__()
         self._id = new_id("msg")
+        self._limit = 0
 
     def request(self, body: Object) -> Object:
-        return chat_request(Fields(body))
+        chat = chat_request(Fields(body))
+        self._limit = chat["max_tokens"]
+        return chat
 
     def error(self, error: RequestError) -> Object:
         return _error_of(error)
@@ -78,7 +84,11 @@ class Messages(BlockDialect):
 
     def _stop(self) -> Object:
         if self.is_cut_off:
-            return {"stop_reason": "max_tokens", "stop_sequence": None}
+            is_full = (
+                self.finish_reason == "length" and self._usage()["output_tokens"] < self._limit
+            )
+            reason = "model_context_window_exceeded" if is_full else "max_tokens"
+            return {"stop_reason": reason, "stop_sequence": None}
         if any(block.kind == "tool" for block in self.blocks):
             return {"stop_reason": "tool_use", "stop_sequence": None}
         if isinstance(self.stop_reason, str):

@@ -4,9 +4,12 @@ from ascend_runtime.kube import Object
 from ascend_runtime.router.dialects.reading import (
     SHARED_FIELDS,
     Fields,
+    add_message,
     content_of,
+    named_function,
     text_part,
     tool_call,
+    tool_choice,
 )
 from ascend_runtime.router.protocol.json_body import to_json
 from ascend_runtime.router.protocol.requests import refuse_reserved_stop
@@ -14,8 +17,10 @@ from ascend_runtime.router.protocol.requests import refuse_reserved_stop
 # Claude Code sends this as a system block. It differs in each request, and would spoil the cache.
 _BILLING_LINE = "x-anthropic-billing-header"
 _TOOL_CHOICES = {"auto": "auto", "any": "required", "none": "none"}
+_OWN_TOOLS = (None, "custom")
+_PARTS = ("text", "image", "document", "search_result")
 _BLOCKS = {
-    "user": ("text", "image", "tool_result"),
+    "user": (*_PARTS, "tool_result"),
     "assistant": ("text", "tool_use", "thinking", "redacted_thinking"),
 }
 
@@ -23,20 +28,20 @@ _BLOCKS = {
 def chat_prompt(request: Fields) -> Object:
     """The fields that decide the prompt's tokens, which counting and generating share."""
     request.require("messages", list)
-    system, messages = _system_texts(request, "system"), []
+    messages: list[Object] = []
+    _add_system(messages, request, "system")
     for message in request.objects("messages"):
         role = message.one_of("role", "user", "assistant", "system")
         if role == "system":
-            # Many templates take a system message only at the start.
-            system += _system_texts(message, "content")
+            _add_system(messages, message, "content")
         else:
-            messages += _chat_messages(message, role)
-    if system:
-        messages.insert(0, {"role": "system", "content": "".join(system)})
+            _add_turn(messages, message, role)
     prompt = {"messages": messages, **request.given("model")}
     if messages and messages[-1]["role"] == "assistant" and messages[-1]["content"]:
         prompt |= {"continue_final_message": True, "add_generation_prompt": False}
-    if tools := [_tool(tool) for tool in request.objects("tools")]:
+    # The vendor's own tools have no schema to show to a model, so they are left out.
+    offered = (tool for tool in request.objects("tools") if tool.get("type", str) in _OWN_TOOLS)
+    if tools := list(map(_tool, offered)):
         prompt["tools"] = tools
     template = _template_settings(request) | (request.get("chat_template_kwargs", dict) or {})
     return prompt | ({"chat_template_kwargs": template} if template else {})
@@ -52,13 +57,14 @@ def chat_request(request: Fields) -> Object:
     if request.get("stream", bool):
         # The first event must already say how long the prompt is.
         chat["stream_options"] = {"include_usage": True, "continuous_usage_stats": True}
-    if (choice := request.object("tool_choice")).values and "tools" in chat:
+    if (choice := request.object("tool_choice")).values:
         kind = choice.one_of("type", *_TOOL_CHOICES, "tool")
-        chat["tool_choice"] = _TOOL_CHOICES.get(kind) or {
-            "type": "function",
-            "function": {"name": choice.require("name", str)},
-        }
-        chat["parallel_tool_calls"] = not choice.get("disable_parallel_tool_use", bool)
+        chosen = _TOOL_CHOICES.get(kind) or named_function(choice.require("name", str))
+        chat |= tool_choice(request, chosen, chat.get("tools", []))
+        if "tools" in chat:
+            chat["parallel_tool_calls"] = not choice.get("disable_parallel_tool_use", bool)
+    if (budget := request.object("thinking").get("budget_tokens", int)) is not None:
+        chat["thinking_token_budget"] = budget
     output = request.object("output_config")
     if (form := output.object("format")).values:
         schema = {"name": "answer", "schema": form.require("schema", dict)}
@@ -77,24 +83,24 @@ def _template_settings(request: Fields) -> Object:
     return settings
 
 
-def _system_texts(holder: Fields, name: str) -> list[str]:
+def _add_system(messages: list[Object], holder: Fields, name: str) -> None:
     content = holder.get(name, str, list)
     blocks = () if isinstance(content, str) else holder.objects(name)
     texts = [content] if isinstance(content, str) else [b.require("text", str) for b in blocks]
-    return [text for text in texts if text and not text.startswith(_BILLING_LINE)]
+    if text := "".join(text for text in texts if not text.startswith(_BILLING_LINE)):
+        add_message(messages, "system", text)
 
 
-def _chat_messages(message: Fields, role: str) -> list[Object]:
+def _add_turn(messages: list[Object], message: Fields, role: str) -> None:
     """Each result of a tool becomes a message of its own, before the rest of the user's turn."""
-    if isinstance(content := message.require("content", str, list), str):
-        return [{"role": role, "content": content}]
-    results: list[Object] = []
-    parts: list[Object] = []
+    content = message.require("content", str, list)
+    parts = [text_part(content)] if isinstance(content, str) else []
     turn: Object = {"role": role}
-    for block in message.objects("content"):
+    has_results = False
+    for block in () if isinstance(content, str) else message.objects("content"):
         kind = block.one_of("type", *_BLOCKS[role])
-        if kind in ("text", "image"):
-            parts.append(_part(block))
+        if kind in _PARTS:
+            parts += _parts(block)
         elif kind == "thinking":
             turn["reasoning"] = turn.get("reasoning", "") + block.require("thinking", str)
         elif kind == "tool_use":
@@ -103,40 +109,51 @@ def _chat_messages(message: Fields, role: str) -> list[Object]:
             turn.setdefault("tool_calls", []).append(call)
         elif kind == "tool_result":
             result, images = _tool_result(block)
-            results.append(result)
+            messages.append(result)
             parts += images
-    if results and not parts:
-        return results
-    return [*results, turn | {"content": content_of(parts)}]
+            has_results = True
+    if role == "assistant":
+        messages.append(turn | {"content": content_of(parts)})
+    elif parts or not has_results:
+        add_message(messages, role, content_of(parts))
 
 
-def _part(block: Fields) -> Object:
-    kind = block.one_of("type", "text", "image", "tool_reference")
-    if kind != "image":
-        return text_part(block.require("text" if kind == "text" else "tool_name", str))
+def _parts(block: Fields) -> list[Object]:
+    kind = block.one_of("type", *_PARTS, "tool_reference")
+    if kind in ("text", "tool_reference"):
+        return [text_part(block.require("text" if kind == "text" else "tool_name", str))]
+    if kind == "search_result":
+        texts = [block.get("title", str), block.get("source", str)]
+        texts += [item.require("text", str) for item in block.objects("content")]
+        return [text_part(text) for text in texts if text]
     source = block.object("source")
+    if kind == "document":
+        if source.get("type", str) != "text":
+            raise source.refusal("type", "Send the document as plain text, with `{}` set to text.")
+        texts = [block.get("title", str), block.get("context", str), source.require("data", str)]
+        return [text_part(text) for text in texts if text]
     if source.one_of("type", "base64", "url") == "url":
         url = source.require("url", str)
     else:
         url = f"data:{source.require('media_type', str)};base64,{source.require('data', str)}"
-    return {"type": "image_url", "image_url": {"url": url}}
+    return [{"type": "image_url", "image_url": {"url": url}}]
 
 
 def _tool_result(block: Fields) -> tuple[Object, list[Object]]:
     """The tool's message, and its images, which only a user's message can hold."""
     content, images = block.get("content", str, list) or "", []
     if isinstance(content, list):
-        parts = [_part(item) for item in block.objects("content")]
+        parts = [part for item in block.objects("content") for part in _parts(item)]
         content = "\n".join(part["text"] for part in parts if part["type"] == "text")
         images = [part for part in parts if part["type"] != "text"]
+    if block.get("is_error", bool):
+        # A chat has no such flag, so the text must say it.
+        content = f"Error: {content}"
     call_id = block.require("tool_use_id", str)
     return {"role": "tool", "tool_call_id": call_id, "content": content}, images
 
 
 def _tool(tool: Fields) -> Object:
-    if tool.get("type", str) not in (None, "custom"):
-        message = "Remove the tool at `{}`: only tools with an `input_schema` are served."
-        raise tool.refusal("type", message, "unsupported_tool")
     function = {"name": tool.require("name", str), **tool.given("description", "strict")}
     function["parameters"] = schema = tool.require("input_schema", dict)
     schema.setdefault("type", "object")

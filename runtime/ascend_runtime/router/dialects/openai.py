@@ -17,6 +17,10 @@ class Dialect:
         """The body for the engines."""
         return body
 
+    def after_refusal(self, refusal: RequestError) -> Object:
+        """The changes to the engines' body with which it is worth sending once more, if any."""
+        return {}
+
     def answer(self, answer: Object) -> Object:
         """The client's form of an unstreamed answer."""
         return answer
@@ -34,6 +38,10 @@ class Dialect:
     def error(self, error: RequestError) -> Object:
         """The body of a response that reports an error."""
         return error.in_openai_form()
+
+    def reports_in_stream(self, error: RequestError) -> bool:
+        """Whether an error before the first event is sent as events, and not as a status."""
+        return False
 
     def error_event(self, error: RequestError) -> bytes:
         """The events that end a stream which failed."""

@@ -44,8 +44,8 @@ SHARED_FIELDS = ("model", "stream", "temperature", "top_k", "top_p", *_ENGINE_FI
 class Fields:
     """A JSON object, and its place in the request."""
 
-    def __init__(self, values: Object, reservation: str = "") -> None:
-        self.values, self._place = values, reservation
+    def __init__(self, values: Object, place: str = "") -> None:
+        self.values, self._place = values, place
 
     def get(self, name: str, *kinds: type) -> Any:
         """The field's value, or None if it is absent."""
@@ -95,12 +95,54 @@ def text_part(text: str) -> Object:
 
 
 def content_of(parts: list[Object]) -> str | list[Object]:
-    """A chat message's content. One piece of text is a string, which every template takes."""
-    if len(parts) == 1 and parts[0]["type"] == "text":
-        return str(parts[0]["text"])
-    return parts or ""
+    """A chat message's content. Text alone is a string, which every template takes."""
+    if all(part["type"] == "text" for part in parts):
+        # vLLM joins parts in the same way for a template that takes no list.
+        return "\n".join(part["text"] for part in parts)
+    return parts
+
+
+def _parts_of(content: str | list[Object]) -> list[Object]:
+    return [text_part(content)] if isinstance(content, str) else content
+
+
+def add_message(messages: list[Object], role: str, content: str | list[Object]) -> None:
+    """Add a system or user message, in a form that strict chat templates take too.
+
+    They allow one system message, at the start, and no two user messages in a row. Later
+    instructions stay in their place as the user's, so the history before them is still cached.
+    """
+    if messages and messages[-1]["role"] != "system":
+        role = "user"
+    if not messages or messages[-1]["role"] != role:
+        messages.append({"role": role, "content": content})
+    elif isinstance(earlier := messages[-1]["content"], str) and isinstance(content, str):
+        messages[-1]["content"] = f"{earlier}\n\n{content}"
+    else:
+        messages[-1]["content"] = _parts_of(earlier) + _parts_of(content)
 
 
 def tool_call(call_id: str, name: str, arguments: str) -> Object:
     """An earlier call of a tool, as a chat message holds it."""
     return {"id": call_id, "type": "function", "function": {"name": name, "arguments": arguments}}
+
+
+def named_function(name: str) -> Object:
+    """The `tool_choice` of a chat that demands this function."""
+    return {"type": "function", "function": {"name": name}}
+
+
+def tool_choice(request: Fields, choice: str | Object, tools: list[Object]) -> Object:
+    """A chat's `tool_choice`. Tools that the vendor hosts are not among `tools`."""
+    if isinstance(choice, str):
+        can_be_met = bool(tools) or choice != "required"
+    else:
+        can_be_met = any(tool["function"]["name"] == choice["function"]["name"] for tool in tools)
+    if not can_be_met:
+        raise unmet_tool_choice(request)
+    return {"tool_choice": choice} if tools else {}
+
+
+def unmet_tool_choice(request: Fields) -> RequestError:
+    message = "Let `{}` demand only a tool that you define in `tools`: this service hosts none."
+    return request.refusal("tool_choice", message, "unsupported_tool")

@@ -8,7 +8,9 @@ from ascend_runtime.http.errors import RequestError
 from ascend_runtime.kube import Object
 from ascend_runtime.router.dialects.blocks import Block, BlockDialect, new_id
 from ascend_runtime.router.dialects.reading import Fields
-from ascend_runtime.router.dialects.responses_request import Namespaces, chat_request
+from ascend_runtime.router.dialects.responses_request import chat_request
+from ascend_runtime.router.dialects.responses_tools import CUSTOM_ARGUMENT, Tools
+from ascend_runtime.router.errors import CONTEXT_LENGTH_EXCEEDED
 from ascend_runtime.router.protocol.json_body import to_json
 
 # The fields of a request that its response repeats, with their defaults.
@@ -44,6 +46,12 @@ def _part(block: Block) -> Object:
     }
 
 
+def _custom_input(block: Block) -> str:
+    """If the model broke the schema, the tool gets what it wrote, and can say what is wrong."""
+    text = (block.parsed_arguments() or {}).get(CUSTOM_ARGUMENT)
+    return text if isinstance(text, str) else block.text
+
+
 class Responses(BlockDialect):
     """`/v1/responses`."""
 
@@ -51,22 +59,31 @@ class Responses(BlockDialect):
         super().__init__()
         self._id, self._created = new_id("resp"), int(time.time())
         self._repeated: Object = {}
-        self._namespaces: Namespaces = {}
+        self._tools = Tools()
+        self._is_streamed = False
         self._closed_items: list[Object] = []
         self._sequence_number = 0
 
     def request(self, body: Object) -> Object:
         request = Fields(body)
-        chat, self._namespaces = chat_request(request)
+        chat = chat_request(request, self._tools)
+        self.model, self._is_streamed = request.get("model", str) or "", bool(chat.get("stream"))
         given = request.given(*_REPEATED)
         self._repeated = _REPEATED | {n: orjson.Fragment(to_json(v)) for n, v in given.items()}
         return chat
 
+    def reports_in_stream(self, error: RequestError) -> bool:
+        # Codex looks for this code only in a `response.failed` event.
+        return self._is_streamed and error.code == CONTEXT_LENGTH_EXCEEDED
+
     def error_event(self, error: RequestError) -> bytes:
+        if not self._sequence_number:
+            self._on_begin()
         report = {"code": error.code, "message": error.message, "param": error.param}
         # OpenAI's client raises only on an event that has an `error`.
         self._emit({"type": "error", **report, **self.error(error)})
-        failure = {"code": "server_error", "message": error.message}
+        code = error.code if error.code == CONTEXT_LENGTH_EXCEEDED else "server_error"
+        failure = {"code": code, "message": error.message}
         self._emit(
             {"type": "response.failed", "response": self._response("failed") | {"error": failure}}
         )
@@ -116,25 +133,30 @@ class Responses(BlockDialect):
     def _item(self, block: Block, status: str) -> Object:
         item: Object = {"id": self._item_id(block), "status": status}
         if block.kind == "tool":
-            namespace, name = self._namespaces.get(block.name, (None, block.name))
-            item |= {"type": "function_call", "call_id": block.id, "name": name}
-            return (
-                item | {"arguments": block.text} | ({"namespace": namespace} if namespace else {})
-            )
+            tool = self._tools.called(block.name)
+            item |= {"call_id": block.id, "name": tool.name}
+            if tool.namespace:
+                item["namespace"] = tool.namespace
+            if tool.is_custom:
+                return item | {"type": "custom_tool_call", "input": _custom_input(block)}
+            return item | {"type": "function_call", "arguments": block.text}
         item["content"] = [] if status == "in_progress" else [_part(block)]
         if block.kind == "reasoning":
             return item | {"type": "reasoning", "summary": []}
         return item | {"type": "message", "role": "assistant"}
+
+    def _is_custom(self, block: Block) -> bool:
+        return block.kind == "tool" and self._tools.called(block.name).is_custom
 
     @staticmethod
     def _item_id(block: Block) -> str:
         return f"fc_{block.id}" if block.kind == "tool" else block.id
 
     def _emit_about(self, block: Block, kind: str, **fields: object) -> None:
-        reservation: Object = {"item_id": self._item_id(block), "output_index": block.index}
+        place: Object = {"item_id": self._item_id(block), "output_index": block.index}
         if block.kind != "tool":
-            reservation["content_index"] = 0
-        self._emit({"type": kind, **reservation, **fields})
+            place["content_index"] = 0
+        self._emit({"type": kind, **place, **fields})
 
     def _on_begin(self) -> None:
         for kind in ("response.created", "response.in_progress"):
@@ -147,6 +169,9 @@ class Responses(BlockDialect):
             self._emit_about(block, "response.content_part.added", part=_part(block))
 
     def _on_text(self, block: Block, text: str, logprobs: list[Object]) -> None:
+        if self._is_custom(block):
+            # Its input is known only once the JSON around it is whole.
+            return
         more = {"logprobs": logprobs} if block.kind == "text" else {}
         self._emit_about(block, f"{_EVENTS[block.kind]}.delta", delta=text, **more)
 
@@ -154,7 +179,10 @@ class Responses(BlockDialect):
         item = self._item(block, "incomplete" if self.is_cut_off else "completed")
         self._closed_items.append(item)
         done = f"{_EVENTS[block.kind]}.done"
-        if block.kind == "tool":
+        if self._is_custom(block):
+            self._emit_about(block, "response.custom_tool_call_input.delta", delta=item["input"])
+            self._emit_about(block, "response.custom_tool_call_input.done", input=item["input"])
+        elif block.kind == "tool":
             self._emit_about(block, done, name=item["name"], arguments=block.text)
         else:
             more = {"logprobs": block.logprobs} if block.kind == "text" else {}
@@ -163,5 +191,5 @@ class Responses(BlockDialect):
         self._emit({"type": "response.output_item.done", "output_index": block.index, "item": item})
 
     def _on_end(self) -> None:
-        # As in vLLM, this event also ends an answer whose status is `incomplete`.
-        self._emit({"type": "response.completed", "response": self._whole()})
+        response = self._whole()
+        self._emit({"type": f"response.{response['status']}", "response": response})

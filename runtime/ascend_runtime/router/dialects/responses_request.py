@@ -4,27 +4,33 @@ from ascend_runtime.kube import Object
 from ascend_runtime.router.dialects.reading import (
     SHARED_FIELDS,
     Fields,
+    add_message,
     content_of,
     text_part,
     tool_call,
 )
+from ascend_runtime.router.dialects.responses_tools import CUSTOM_ARGUMENT, Tools, function_name
+from ascend_runtime.router.protocol.json_body import to_json
 
 _NEEDS_STATE = ("previous_response_id", "conversation", "background", "prompt")
-_ITEMS = ("message", "function_call", "function_call_output", "reasoning")
+_ITEMS = (
+    *("message", "reasoning", "additional_tools"),
+    *("function_call", "function_call_output", "custom_tool_call", "custom_tool_call_output"),
+    # A history that began at OpenAI may have these. They hold no results, so nothing is lost.
+    "web_search_call",
+)
 _TEXT_FIELDS = {"input_text": "text", "output_text": "text", "refusal": "refusal"}
 
-# The namespace and own name of each function whose name in the chat joins the two.
-Namespaces = dict[str, tuple[str, str]]
 
-
-def chat_request(request: Fields) -> tuple[Object, Namespaces]:
-    """The chat request, and what is needed to name the tool calls in its answer."""
+def chat_request(request: Fields, tools: Tools) -> Object:
+    """The chat request. `tools` learns what is needed to name the calls in its answer."""
     for name in _NEEDS_STATE:
         if request.values.get(name):
             message = "Remove `{}`: this service stores nothing. Send the whole history in `input`."
             raise request.refusal(name, message, "unsupported_parameter")
     chat = request.given(*SHARED_FIELDS, "stop", "user")
-    chat["messages"] = _messages(request)
+    tools.add(request)
+    chat["messages"] = _messages(request, tools)
     if (limit := request.get("max_output_tokens", int, float)) is not None:
         chat["max_tokens"] = limit
     if request.get("stream", bool):
@@ -42,66 +48,48 @@ def chat_request(request: Fields) -> tuple[Object, Namespaces]:
     if kind == "json_schema":
         schema = {"name": "answer", "schema": form.require("schema", dict)}
         chat["response_format"]["json_schema"] = schema | form.given("name", "strict")
-    namespaces: Namespaces = {}
-    if tools := _tools(request, namespaces):
-        chat |= {"tools": tools, "tool_choice": _tool_choice(request)}
-        chat |= request.given("parallel_tool_calls")
-    return chat, namespaces
+    return chat | tools.chat_fields(request)
 
 
-def _joined_name(namespace: str | None, name: str) -> str:
-    return f"{namespace}__{name}" if namespace else name
-
-
-def _tools(holder: Fields, namespaces: Namespaces, namespace: str | None = None) -> list[Object]:
-    tools = []
-    for tool in holder.objects("tools"):
-        kind = tool.get("type", str)
-        if kind == "namespace" and not namespace:
-            tools += _tools(tool, namespaces, tool.require("name", str))
-        elif kind == "function":
-            name = _joined_name(namespace, own_name := tool.require("name", str))
-            if namespace:
-                namespaces[name] = namespace, own_name
-            function = {"name": name, **tool.given("description", "parameters", "strict")}
-            tools.append({"type": "function", "function": function})
-        else:
-            message = "Remove the tool at `{}`: only functions are served."
-            raise tool.refusal("type", message, "unsupported_tool")
-    return tools
-
-
-def _tool_choice(request: Fields) -> str | Object:
-    if not isinstance(request.get("tool_choice", str, dict), dict):
-        return request.one_of("tool_choice", "auto", "none", "required", default="auto")
-    choice = request.object("tool_choice")
-    choice.one_of("type", "function")
-    name = _joined_name(choice.get("namespace", str), choice.require("name", str))
-    return {"type": "function", "function": {"name": name}}
-
-
-def _messages(request: Fields) -> list[Object]:
+def _messages(request: Fields, tools: Tools) -> list[Object]:
     messages: list[Object] = []
     if instructions := request.get("instructions", str):
-        messages.append({"role": "system", "content": instructions})
+        add_message(messages, "system", instructions)
     if isinstance(given := request.require("input", str, list), str):
         return [*messages, {"role": "user", "content": given}]
     for item in request.objects("input"):
+        _refuse_reference(item)
         kind = item.one_of("type", *_ITEMS, default="message")
         if kind == "message":
             _add_message(messages, item)
-        elif kind == "function_call":
-            name = _joined_name(item.get("namespace", str), item.require("name", str))
-            call = tool_call(item.require("call_id", str), name, item.require("arguments", str))
+        elif kind in ("function_call", "custom_tool_call"):
+            call = tool_call(item.require("call_id", str), function_name(item), _arguments(item))
             _assistant_turn(messages).setdefault("tool_calls", []).append(call)
-        elif kind == "function_call_output":
+        elif kind in ("function_call_output", "custom_tool_call_output"):
             call_id, output = item.require("call_id", str), _content(item, "output")
             messages.append({"role": "tool", "tool_call_id": call_id, "content": output})
-        else:
+        elif kind == "reasoning":
             parts = list(item.objects("content")) or item.objects("summary")
             if reasoning := "".join(part.require("text", str) for part in parts):
                 _assistant_turn(messages, "reasoning")["reasoning"] = reasoning
+        elif kind == "additional_tools":
+            tools.add(item)
     return messages
+
+
+def _refuse_reference(item: Fields) -> None:
+    if item.values.get("type") == "item_reference" or item.values.keys() == {"id"}:
+        message = (
+            "`{}` names a stored item, and this service stores nothing. Set `store: false`, so "
+            "that your client sends whole items."
+        )
+        raise item.refusal("id", message, "unsupported_parameter")
+
+
+def _arguments(call: Fields) -> str:
+    if call.values["type"] == "custom_tool_call":
+        return to_json({CUSTOM_ARGUMENT: call.require("input", str)}).decode()
+    return str(call.require("arguments", str))
 
 
 def _add_message(messages: list[Object], item: Fields) -> None:
@@ -109,16 +97,8 @@ def _add_message(messages: list[Object], item: Fields) -> None:
     content = _content(item, "content")
     if role == "assistant":
         _assistant_turn(messages, "content")["content"] = content
-    elif role == "user":
-        messages.append({"role": "user", "content": content})
-    elif len(messages) == 1 and messages[0]["role"] == "system":
-        # Many templates take one system message only.
-        both = (messages[0]["content"], content)
-        messages[0]["content"] = [
-            part for each in both for part in ([text_part(each)] if type(each) is str else each)
-        ]
     else:
-        messages.append({"role": "system", "content": content})
+        add_message(messages, "user" if role == "user" else "system", content)
 
 
 def _assistant_turn(messages: list[Object], to_set: str | None = None) -> Object:

@@ -17,6 +17,7 @@ from ascend_runtime.router.dispatch.prompt_scores import (
 )
 from ascend_runtime.router.dispatch.response import Response, Sink
 from ascend_runtime.router.dispatch.retries import Backend
+from ascend_runtime.router.errors import EngineRefusalError
 from ascend_runtime.router.protocol.inference import Inference
 from ascend_runtime.router.protocol.usage import take_cache_counts, total_of
 
@@ -26,6 +27,16 @@ _CHOICES_AT_ONCE = 32
 
 async def generate(backend: Backend, response: Response, inference: Inference) -> None:
     """Answer a chat or completion request."""
+    while True:
+        try:
+            return await _answer(backend, response, inference)
+        except EngineRefusalError as refusal:
+            if response.request.started or not (changes := response.dialect.after_refusal(refusal)):
+                raise
+            inference = inference.changed(changes)
+
+
+async def _answer(backend: Backend, response: Response, inference: Inference) -> None:
     reason = inference.why_no_transfer
     if reason and backend.fleet.may_use_prefill and _can_be_split(inference, reason):
         answer = await _FanOut(backend, response, inference).run()

@@ -86,6 +86,9 @@ class Response:
             return None
         if self.request.started:
             return self.request.stream(b"", self.dialect.error_event(error), last=True)
+        if self.dialect.reports_in_stream(error):
+            events = self.dialect.error_event(error)
+            return self.request.stream(self._headers + _EVENTS, events, last=True)
         headers = self._headers + _JSON + _ERROR_HEADERS.get(error.status, b"")
         self.request.respond(error.status, headers, orjson.dumps(self.dialect.error(error)))
 

@@ -63,6 +63,10 @@ class Continuation(Transcript):
         self._doubtful = 0
         self._carried = self._reasoning_tokens = self._carried_reasoning = 0
         self._ids_missing = False
+        # Whether the last text was reasoning, and whether a resubmission has yet to show any.
+        self._was_reasoning = self._is_at_seam = False
+        # The parser takes the rest of the answer for reasoning.
+        self._is_all_content = False
 
     async def next_request(self, detokenize: Detokenize, fetch: FetchPromptIds) -> Inference:
         """The request for the rest of the stream."""
@@ -79,7 +83,7 @@ class Continuation(Transcript):
             self._output_ids.pop()
             self._doubtful -= 1
             self._shown -= 1
-        self._doubtful, self._echo = 0, None
+        self._doubtful, self._echo, self._is_at_seam = 0, None, True
         self.tokens = self._carried = self._shown
         self._carried_reasoning = self._reasoning_tokens
         self._submitted_ids = orjson.dumps(prompt_ids + self._output_ids.tolist())
@@ -120,8 +124,22 @@ class Continuation(Transcript):
         self.tokens += len(ids)
         self._shown, self._doubtful = len(self._output_ids), token_ids[-1].count(b",")
         self._sent_text[0, field] += b"".join(texts)
+        self._was_reasoning = field == "reasoning"
         if field == "reasoning":
             self._reasoning_tokens += len(ids)
+
+    def _mend_seam(self, delta: Object) -> None:
+        """A parser that cannot read its state from the prompt resumes in the wrong field."""
+        if self._is_at_seam and (delta.get("reasoning") or delta.get("content")):
+            self._is_at_seam = False
+            if bool(delta.get("reasoning")) != self._was_reasoning:
+                # Once the answer has begun, the rest belongs to it. Where reasoning ends, only
+                # the parser can tell.
+                if self._was_reasoning or not self._sent_text[_CONTENT].strip():
+                    raise CannotContinueError("the reasoning parser did not resume in its field")
+                self._is_all_content = True
+        if self._is_all_content and (text := delta.pop("reasoning", None)):
+            delta["content"] = text + (delta.get("content") or "")
 
     def _take(self, chunk: Object, output: list[Object]) -> None:
         if self._submitted_ids:
@@ -131,6 +149,8 @@ class Continuation(Transcript):
             self._submitted_ids = None
         chunk.pop("prompt_token_ids", None)
         if self._carried and (usage := chunk.get("usage")):
+            if self._is_all_content and (details := usage.get("completion_tokens_details")):
+                details["reasoning_tokens"] = 0
             add_carried(usage, self._carried, self._carried_reasoning)
         if not (choices := chunk.get("choices")):
             return output.append(chunk)
@@ -140,10 +160,13 @@ class Continuation(Transcript):
         if delta is None:
             text, channel, reasoning = choice.get("text"), _TEXT, None
         else:
+            self._mend_seam(delta)
             text, channel, reasoning = delta.get("content"), _CONTENT, delta.get("reasoning")
             if not text and not reasoning and delta.get("role"):
                 return None if self._resubmitted else output.append(chunk)
 
+        if text or reasoning:
+            self._was_reasoning = not text
         handed_back = choice.get("stop_reason") == RECOMPUTED
         if ids:
             self._output_ids.extend(ids)
