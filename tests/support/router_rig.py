@@ -4,7 +4,7 @@ import asyncio
 import json
 import re
 import uuid
-from contextlib import AsyncExitStack
+from contextlib import AsyncExitStack, suppress
 
 import aiohttp
 import orjson
@@ -188,7 +188,9 @@ def text_in(events):
 
 class Rig(AsyncExitStack):
     async def __aenter__(self):
-        self.http = await self.enter_async_context(aiohttp.ClientSession())
+        self.http = await self.enter_async_context(
+            aiohttp.ClientSession(timeout=aiohttp.ClientTimeout(total=None))
+        )
         return self
 
     async def serve(self, handler):
@@ -242,6 +244,15 @@ class Rig(AsyncExitStack):
 
     async def admin(self, path):
         return await self.http.get(f"http://127.0.0.1:{self.admin_port}{path}")
+
+    async def until_ready(self):
+        """Wait for a router that runs as a process."""
+        async with asyncio.timeout(120):
+            while True:
+                with suppress(aiohttp.ClientConnectionError):
+                    if (await self.admin("/ready")).status == 200:
+                        return
+                await asyncio.sleep(0.05)
 
     async def instance(self, name, epoch="1"):
         answer = await (await self.admin(f"/instances/{name}/{epoch}")).json()

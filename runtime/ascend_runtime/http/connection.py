@@ -46,6 +46,11 @@ class Connection(asyncio.Protocol):
         self._waiter: asyncio.Future[None] | None = None
 
     @property
+    def is_complete(self) -> bool:
+        """Whether the whole response has arrived."""
+        return self._complete
+
+    @property
     def is_fresh(self) -> bool:
         """Whether an idle connection is open, and the server is not about to close it."""
         idle_seconds = time.monotonic() - self._idle_since
@@ -66,6 +71,18 @@ class Connection(asyncio.Protocol):
         body = b"".join(self._body)
         self._body.clear()
         return body
+
+    async def read_in_parts(self, take: Callable[[bytes], object]) -> None:
+        """Give `take` the whole body as it arrives, and raise what it raises."""
+
+        def take_all(data: bytes) -> bool:
+            take(data)
+            return False
+
+        self._consumer = take_all
+        self._feed_consumer()
+        while self._failure or not self._complete:
+            await self._more()
 
     async def stream_to(self, consumer: Consumer) -> None:
         """Feed the body to `consumer` until it has all that it needs, and raise what it raises."""

@@ -1,16 +1,19 @@
 """HTTP/1.1 towards clients, parsed by httptools.
 
-A request's body is read only once its handler wants it, so waiting requests stay in the
+A request's body is read only as far as its handler has room for it; the rest stays in the
 kernel's buffers. Writes never block: a handler asks whether its client is behind.
 """
 
 import asyncio
 import fcntl
+import resource
+import select
 import sys
 import termios
 import time
-from collections import deque
-from collections.abc import Callable, Coroutine
+from collections import OrderedDict, deque
+from collections.abc import Awaitable, Callable, Coroutine
+from contextlib import suppress
 from http import HTTPStatus
 from typing import Any, cast
 
@@ -26,6 +29,10 @@ _LONGEST_HEAD = 65536
 # Reads are this small until a handler wants the body.
 _FIRST_READ_BYTES, _READ_BYTES = 16384, 262144
 _IDLE_SECONDS = 3600
+# In each sixth of its time, a body must grow by a 32nd. Any steady pace does that.
+_BODY_PERIODS, _LEAST_GROWTH = 6, 32
+# Up to this size, copying a body costs less than passing it in pieces.
+_JOINED_BYTES = 16384
 # Closing on a client that is still sending would reset the connection, and lose the refusal.
 _DISCARD_SECONDS = 10
 _STATUS_LINES = {s.value: f"HTTP/1.1 {s.value} {s.phrase}\r\n".encode() for s in HTTPStatus}
@@ -40,29 +47,48 @@ class Request:
         # Names are in lower case.
         self.headers: dict[bytes, bytes] = {}
         self.body = bytearray()
-        self.complete = self.wanted = self.started = self.answered = False
+        # Reading pauses once the body has this many bytes.
+        self.allowed_bytes = _FIRST_READ_BYTES // 2
+        self.complete = self.started = self.answered = False
         self.keep_alive = self.takes_chunks = True
         self._arrival: asyncio.Future[None] | None = None
 
-    async def more_body(self) -> None:
-        """Wait until more of the body has arrived."""
-        if not self.wanted:
-            self.wanted = True
-            if self.headers.get(b"expect", b"").lower() == b"100-continue":
+    async def read_body(self, make_room: Callable[[int], Awaitable[int]]) -> None:
+        """Wait for the rest of the body. Raises TimeoutError if it is late, or all but stands.
+
+        `make_room` takes the size so far, and returns the size up to which to read. It may wait,
+        which does not count against the client, or raise.
+        """
+        seconds = self.client.server.timeout_seconds
+        period = seconds / _BODY_PERIODS
+        while not self.complete:
+            self.allowed_bytes = max(await make_room(len(self.body)), len(self.body) + 1)
+            if self.headers.pop(b"expect", b"").lower() == b"100-continue":
                 self.client.write(b"HTTP/1.1 100 Continue\r\n\r\n")
             self.client.adjust_reading()
-        self._arrival = asyncio.get_running_loop().create_future()
-        await self._arrival
+            size, began = len(self.body), time.monotonic()
+            enough = min(size + size // _LEAST_GROWTH + 1, self.allowed_bytes)
+            async with asyncio.timeout(min(seconds, period)):
+                while not self.complete and len(self.body) < enough:
+                    self._arrival = asyncio.get_running_loop().create_future()
+                    await self._arrival
+            seconds -= time.monotonic() - began
 
     def note_arrival(self) -> None:
         if self._arrival and not self._arrival.done():
             self._arrival.set_result(None)
 
-    def respond(self, status: int, header_lines: bytes, body: bytes) -> None:
-        """Send a whole response."""
-        head = self._head(status, b"%bContent-Length: %d\r\n" % (header_lines, len(body)))
+    def respond(self, status: int, header_lines: bytes, *body: bytes | memoryview) -> None:
+        """Send a whole response. The pieces of a large body are not copied."""
+        size = sum(map(len, body))
+        head = self._head(status, b"%bContent-Length: %d\r\n" % (header_lines, size))
         self.answered = True
-        self.client.write(head if self.method == b"HEAD" else head + body)
+        if self.method == b"HEAD":
+            self.client.write(head)
+        elif size <= _JOINED_BYTES:
+            self.client.write(b"".join((head, *body)))
+        else:
+            self.client.write_pieces([head, *body])
 
     def stream(self, header_lines: bytes, data: bytes, last: bool) -> None:
         """Send the next part of a response with status 200. The first call sends its headers."""
@@ -87,16 +113,53 @@ class Request:
 class Server:
     """What all client connections share."""
 
-    def __init__(self, handler: Handler, bulk: BulkScheduler, timeout_seconds: float) -> None:
+    def __init__(
+        self,
+        handler: Handler,
+        bulk: BulkScheduler,
+        timeout_seconds: float,
+        most_clients: int = 16384,
+    ) -> None:
         self.handler, self.bulk, self.timeout_seconds = handler, bulk, timeout_seconds
         # Once set, each response closes its connection, so the next goes to another replica.
         self.stopping = False
         self.clients: set[Client] = set()
+        # Those that have no whole request under way, the longest idle first.
+        self.idle: OrderedDict[Client, None] = OrderedDict()
+        # Each request needs a second socket.
+        self._most_clients = min(most_clients, resource.getrlimit(resource.RLIMIT_NOFILE)[0] // 2)
+        # The event loop does not watch a socket that is not being read, so this does.
+        self._hangups = select.epoll()
+        self._paused: dict[int, Client] = {}
+        asyncio.get_running_loop().add_reader(self._hangups.fileno(), self._drop_those_who_left)
         self.read_buffer = memoryview(bytearray(_READ_BYTES))
         self.first_read_buffer = self.read_buffer[:_FIRST_READ_BYTES]
 
     def accept(self) -> "Client":
         return Client(self)
+
+    def add(self, client: "Client") -> None:
+        """Count a new connection. Beyond the limit, it replaces the one that was idle longest."""
+        self.clients.add(client)
+        self.idle[client] = None
+        if len(self.clients) > self._most_clients:
+            self.idle.popitem(last=False)[0].abort()
+
+    def watch_for_hangup(self, descriptor: int, client: "Client | None") -> None:
+        """Drop the client if it closes this socket. None ends the watch."""
+        if client and descriptor not in self._paused:
+            self._paused[descriptor] = client
+            self._hangups.register(descriptor, select.EPOLLRDHUP)
+        elif not client and descriptor in self._paused:
+            del self._paused[descriptor]
+            # The socket may have been closed, which has ended its watch already.
+            with suppress(OSError, ValueError):
+                self._hangups.unregister(descriptor)
+
+    def _drop_those_who_left(self) -> None:
+        for descriptor, _ in self._hangups.poll(0):
+            self._paused[descriptor].abort()
+            self.watch_for_hangup(descriptor, None)
 
     async def close_idle_clients(self) -> None:
         """Run for ever, and close connections on which no request arrives in time."""
@@ -113,6 +176,8 @@ class Server:
         deadline = time.monotonic() + 1
         while self.clients and time.monotonic() < deadline:
             await asyncio.sleep(0.005)
+        asyncio.get_running_loop().remove_reader(self._hangups.fileno())
+        self._hangups.close()
 
 
 class Client(asyncio.BufferedProtocol):
@@ -132,6 +197,7 @@ class Client(asyncio.BufferedProtocol):
         self._requests: deque[Request] = deque()
         self._task: asyncio.Task[None] | None = None
         self._reading, self._waits_for_turn, self._closing = True, False, False
+        self._piles_up = False
         self._written = 0
         self._on_caught_up: list[Callable[[], object]] = []
         self._stall_timer: asyncio.TimerHandle | None = None
@@ -140,6 +206,11 @@ class Client(asyncio.BufferedProtocol):
         if not self._transport.is_closing():
             self._written += len(data)
             self._transport.write(data)
+
+    def write_pieces(self, pieces: list[bytes | memoryview]) -> None:
+        if not self._transport.is_closing():
+            self._written += sum(map(len, pieces))
+            self._transport.writelines(pieces)
 
     def when_caught_up(self, callback: Callable[[], object]) -> None:
         """Call this once a client that `is_behind` has taken what was written, or has left."""
@@ -157,14 +228,18 @@ class Client(asyncio.BufferedProtocol):
                 self._watch_for_stall(-1)
             self._transport.close()
 
+    def abort(self) -> None:
+        self._transport.abort()
+
     def adjust_reading(self) -> None:
         """Read unless what arrives would only pile up."""
         newest = self._requests[-1] if self._requests else None
         piles_up = len(self._requests) > 1 or (
-            newest is not None
-            and not (newest.wanted or newest.complete)
-            and len(newest.body) >= _FIRST_READ_BYTES // 2
+            newest is not None and not newest.complete and len(newest.body) >= newest.allowed_bytes
         )
+        if piles_up != self._piles_up and not self._transport.is_closing():
+            self._piles_up = piles_up
+            self.server.watch_for_hangup(self._descriptor, self if piles_up else None)
         reading = not (piles_up or self._waits_for_turn)
         if reading != self._reading and not self._transport.is_closing():
             self._reading = reading
@@ -188,6 +263,8 @@ class Client(asyncio.BufferedProtocol):
             request.body = bytearray()
             if request.answered and request.keep_alive and not self._transport.is_closing():
                 self.deadline = time.monotonic() + _IDLE_SECONDS
+                if not self._requests:
+                    self.server.idle[self] = None
                 self._handle_next()
             else:
                 self._closing = True
@@ -237,10 +314,12 @@ class Client(asyncio.BufferedProtocol):
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self._transport = cast(asyncio.Transport, transport)
         self._descriptor = transport.get_extra_info("socket").fileno()
-        self.server.clients.add(self)
+        self.server.add(self)
 
     def connection_lost(self, error: Exception | None) -> None:
         self.server.clients.discard(self)
+        self.server.idle.pop(self, None)
+        self.server.watch_for_hangup(self._descriptor, None)
         if self._task:
             self._task.cancel()
         was_behind = self.is_behind
@@ -249,8 +328,10 @@ class Client(asyncio.BufferedProtocol):
 
     def get_buffer(self, sizehint: int) -> memoryview:
         request, server = self._incoming, self.server
-        in_body = request is not None and (request.wanted or self._closing)
-        return server.read_buffer if in_body else server.first_read_buffer
+        if request is None:
+            return server.first_read_buffer
+        room = _READ_BYTES if self._closing else request.allowed_bytes - len(request.body)
+        return server.read_buffer[: max(room, _FIRST_READ_BYTES)]
 
     def buffer_updated(self, nbytes: int) -> None:
         self._head_bytes += nbytes
@@ -282,6 +363,8 @@ class Client(asyncio.BufferedProtocol):
         self._incoming = Request(self)
         if not self._task:
             self.deadline = time.monotonic() + self.server.timeout_seconds
+            if self in self.server.idle:
+                self.server.idle.move_to_end(self)
 
     def on_url(self, part: bytes) -> None:
         cast(Request, self._incoming).target += part
@@ -312,6 +395,7 @@ class Client(asyncio.BufferedProtocol):
     def on_message_complete(self) -> None:
         if not self._in_head and self._incoming:
             self._incoming.complete = True
+            self.server.idle.pop(self, None)
             self._incoming.note_arrival()
             self._incoming, self._in_head, self._head_bytes = None, True, 0
             if self._closing:

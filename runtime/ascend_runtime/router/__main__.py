@@ -9,6 +9,7 @@ from functools import partial
 import uvloop
 
 from ascend_runtime import contract
+from ascend_runtime.http.log_output import standard_error
 from ascend_runtime.kube import Kube, NoClusterError, path_of
 from ascend_runtime.router.server import serve
 from ascend_runtime.router.settings import Settings, parse_settings
@@ -24,7 +25,9 @@ async def route_service(settings: Settings) -> None:
 
 def prepare_process() -> None:
     """Set up logging, and the limits and garbage collection that a busy router needs."""
-    logging.basicConfig(level=logging.INFO, format="%(asctime)s %(levelname)s %(message)s")
+    handler = logging.StreamHandler(standard_error())
+    form = "%(asctime)s %(levelname)s %(message)s"
+    logging.basicConfig(level=logging.INFO, format=form, handlers=[handler])
     # Each request holds two sockets, and containers often start with a limit of 1024.
     _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))

@@ -50,7 +50,7 @@ def admin_app(
         if not fleet.synced:
             return web.Response(status=503, text=_NOT_SYNCED)
         key = request.match_info["instance"], request.match_info["epoch"]
-        routable, requests = fleet.answer_drain_query(key)
+        routable, requests = fleet.drain_state(key)
         if (routable or requests) and not _has_key(request, engine_key):
             # A launcher without the key asks again after any error, and needs only the last answer.
             raise web.HTTPUnauthorized(reason="Not drained")

@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import signal
+import sys
 from collections.abc import Callable, Coroutine
 from contextlib import AsyncExitStack, suppress
 from typing import Any
@@ -12,6 +13,7 @@ from aiohttp import web
 from ascend_runtime.guard.key import EngineKey
 from ascend_runtime.http.bulk import BulkScheduler
 from ascend_runtime.http.client import HttpClient
+from ascend_runtime.http.log_output import LogOutput, standard_error
 from ascend_runtime.http.memory import keep_returning_memory
 from ascend_runtime.http.server import Server
 from ascend_runtime.kube import Object
@@ -29,6 +31,9 @@ from ascend_runtime.router.telemetry.metrics import Metrics
 # Runs forever, and calls its argument with all pods, by uid, at every change.
 FollowPods = Callable[[Callable[[dict[str, Object]], None]], Coroutine[Any, Any, object]]
 
+# Room for the idle connections in clients' pools.
+_SPARE_CONNECTIONS = 8192
+
 log = logging.getLogger(__name__)
 
 
@@ -42,17 +47,20 @@ async def serve(settings: Settings, follow_pods: FollowPods) -> None:
 
 async def serve_until(stop: asyncio.Event, settings: Settings, follow_pods: FollowPods) -> None:
     """Route until `stop` is set, then drain."""
-    bulk, fleet, keys, access = BulkScheduler(), Fleet(), ApiKeys(settings), AccessLog()
+    bulk, fleet, keys = BulkScheduler(), Fleet(), ApiKeys(settings)
+    access = AccessLog(output := LogOutput(sys.stdout.fileno()))
     engine_key = EngineKey.of_pod()
     engines = HttpClient(bulk, engine_key.header_line) if engine_key else HttpClient(bulk)
-    metrics = Metrics(fleet)
+    metrics = Metrics(fleet, {"access": output, "router": standard_error()})
     backend = Backend(settings, fleet, Balancer(fleet), engines, metrics)
     handler = RequestHandler(backend, keys, bulk, access)
-    server = Server(handler.handle, bulk, settings.client_timeout_seconds)
+    most_clients = settings.max_requests + settings.max_queued + _SPARE_CONNECTIONS
+    server = Server(handler.handle, bulk, settings.client_timeout_seconds, most_clients)
     admin = web.AppRunner(
         admin_app(fleet, metrics, stop.is_set, engine_key), access_log=None, shutdown_timeout=1
     )
     async with AsyncExitStack() as stack:
+        stack.callback(output.close)
         stack.callback(access.flush)
         stack.callback(engines.close)
         await admin.setup()

@@ -1,4 +1,4 @@
-"""The promise made to draining engine pods, and the router's own stop."""
+"""What draining engine pods are told, and the router's own stop."""
 
 import asyncio
 import sys
@@ -55,24 +55,22 @@ async def test_the_first_token_frees_prefill(rig):
 
 
 @pytest.mark.parametrize("known", [True, False])
-async def test_a_dismissed_instance_is_never_routed_again(rig, known):
+async def test_asking_about_a_starting_instance_changes_nothing(rig, known):
     decode = await rig.engine()
     await rig.start()
-    rig.set_pods(*[pod("decode-0", [decode.port], None, ready=False)] * known)
+    rig.set_pods(*([pod("decode-0", [decode.port], None, ready=False)] if known else []))
     assert await rig.instance("decode-0") == (False, 0)
     rig.set_pods(pod("decode-0", [decode.port], None))
-    assert (await rig.post()).status == 503
-    for successor in ({"epoch": "2"}, {"created": "2999-01-01T00:00:00Z"}):
-        rig.set_pods(pod("decode-0", [decode.port], None, **successor))
-        assert (await rig.post()).status == 200
+    assert (await rig.post()).status == 200
 
 
-async def test_a_stopping_router_still_accepts_but_closes_connections(rig):
-    await rig.start_pair(linger_seconds=1)
+async def test_a_stopping_router_still_accepts_but_closes_connections(rig, clock):
+    await rig.start_pair(linger_seconds=300)
     rig.stop.set()
     await asyncio.sleep(0)
     response = await rig.post()
     assert (response.status, response.headers["Connection"]) == (200, "close")
+    await clock.skip(300)
 
 
 async def test_a_stream_that_outlasts_the_drain_gets_an_error(rig):

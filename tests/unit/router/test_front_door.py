@@ -10,7 +10,7 @@ from ascend_operator.api.spec import RouterLimits
 from ascend_runtime import contract
 from ascend_runtime.router.settings import Settings, limit_field, parse_settings
 from tests.support.router_pods import pod
-from tests.support.router_rig import COMPLETIONS, Gate, replying, text_of, until
+from tests.support.router_rig import COMPLETIONS, Gate, replying, text_of
 
 BODY = b'{"prompt": "hi", "max_tokens": 2, "stream": true}'
 
@@ -41,7 +41,7 @@ def test_beside_a_file_of_keys_the_variable_counts_for_nothing(monkeypatch):
 
 
 @pytest.mark.asyncio
-async def test_several_keys_are_valid_and_change_with_no_restart(rig, tmp_path):
+async def test_several_keys_are_valid_and_change_with_no_restart(rig, clock, tmp_path):
     keys = tmp_path / "keys"
     keys.write_bytes(b"\xef\xbb\xbfold\r\n\r\n  second \r\n")
     await rig.start_pair(api_key_file=str(keys))
@@ -57,12 +57,8 @@ async def test_several_keys_are_valid_and_change_with_no_restart(rig, tmp_path):
     assert await valid() == {"old", "second"}
     for text, expected in (("second\nnew", {"second", "new"}), ("", set())):
         keys.write_text(text)
-
-        async def taken_up(expected=expected):
-            await asyncio.sleep(0.2)
-            return await valid() == expected
-
-        await until(taken_up)
+        await clock.skip(1)
+        assert await valid() == expected
 
 
 @pytest.mark.asyncio
@@ -74,7 +70,7 @@ async def test_a_burst_waits_in_order(rig, limit):
     waiting = []
     for number in range(1, 5):
         waiting.append(asyncio.create_task(rig.post(prompt="x" * 200_000, user=str(number))))
-        await rig.until_metric(number, "queue_depth")
+        await rig.until_metric(number, "queued_requests")
     refused = await rig.post()
     assert (refused.status, refused.headers["Retry-After"]) == (429, "1")
     assert "`router.limits.maxQueued`" in await refused.text()
@@ -98,15 +94,15 @@ async def test_requests_wait_through_a_restart(rig):
 
 
 @pytest.mark.asyncio
-async def test_a_wait_that_is_over_names_its_limits(rig):
-    _, decode = await rig.start_pair(queue_seconds=0.05, max_requests=1)
+async def test_a_wait_that_is_over_names_its_limits(rig, clock):
+    _, decode = await rig.start_pair(queue_seconds=30, max_requests=1, client_timeout_seconds=1e6)
     decode.scripts = [{"gate": (gate := Gate()), "after": 1}]
     running = await rig.post(stream=True)
-    assert "`router.limits.maxRequests`" in await (await rig.post()).text()
+    assert "`router.limits.maxRequests`" in await (await clock.skip_until(rig.post(), 30)).text()
     gate.opened.set()
     await running.read()
     rig.set_pods()
-    response = await rig.post()
+    response = await clock.skip_until(rig.post(), 30)
     assert (response.status, response.headers["Retry-After"]) == (503, "1")
     assert "`router.limits.queueSeconds`" in await response.text()
 
@@ -140,8 +136,8 @@ async def test_each_request_has_one_line_in_the_access_log(rig, capfd):
 
 
 @pytest.mark.asyncio
-async def test_a_slow_but_steady_reader_gets_its_whole_answer(rig):
-    _, decode = await rig.start_pair(client_timeout_seconds=1)
+async def test_a_slow_but_steady_reader_gets_its_whole_answer(rig, clock):
+    _, decode = await rig.start_pair()
     decode.scripts = [replying(200, {"choices": [{"text": "x" * 8_000_000}]})]
     loop, received = asyncio.get_running_loop(), 0
     with socket.create_connection(("127.0.0.1", rig.port)) as client:
@@ -149,7 +145,7 @@ async def test_a_slow_but_steady_reader_gets_its_whole_answer(rig):
         await loop.sock_sendall(client, raw_request(b"Connection: close\r\n", body=b"{}"))
         while part := await loop.sock_recv(client, 100_000):
             received += len(part)
-            await asyncio.sleep(0.1 if received < 2_500_000 else 0)
+            await clock.skip(6)
     assert received > 8_000_000
 
 
@@ -187,9 +183,10 @@ async def test_what_is_not_http_is_refused_and_closed(rig, data, status):
 
 
 @pytest.mark.asyncio
-async def test_a_head_that_never_ends_loses_its_connection(rig):
-    await rig.start_pair(client_timeout_seconds=0.05)
-    assert await (await send_raw(rig, b"POST /v1/comp")).read() == b""
+async def test_a_head_that_never_ends_loses_its_connection(rig, clock):
+    await rig.start_pair()
+    reader = await send_raw(rig, b"POST /v1/comp")
+    assert await clock.skip_until(reader.read(), step=30) == b""
 
 
 @pytest.mark.asyncio

@@ -70,14 +70,15 @@ async def test_overload_gets_429_until_there_is_room(rig, limit):
 
 
 @pytest.mark.asyncio
-async def test_a_body_that_never_comes_gets_408(rig):
-    await rig.start_pair(client_timeout_seconds=0.05)
-    assert b" 408 " in await (await raw_post(rig, "{", length=50)).readline()
+async def test_a_body_that_never_comes_gets_408(rig, clock):
+    await rig.start_pair()
+    reader = await raw_post(rig, "{", length=50)
+    assert b" 408 " in await clock.skip_until(reader.readline(), step=10)
 
 
 @pytest.mark.asyncio
-async def test_a_client_that_stops_reading_holds_the_engine_back_and_is_dropped(rig):
-    _, decode = await rig.start_pair(client_timeout_seconds=0.2)
+async def test_a_client_that_stops_reading_holds_the_engine_back_and_is_dropped(rig, clock):
+    _, decode = await rig.start_pair(engine_silence_seconds=0)
     written, ended = [], asyncio.Event()
 
     async def flood(request):
@@ -93,7 +94,7 @@ async def test_a_client_that_stops_reading_holds_the_engine_back_and_is_dropped(
 
     decode.scripts = [flood]
     await raw_post(rig, '{"prompt": "hi", "stream": true}')
-    await ended.wait()
+    await clock.skip_until(ended.wait(), step=30)
     await rig.until_metric(1, "requests_total", code="408")
     # The kernel's socket buffers take most of this.
     assert sum(written) < 50_000_000

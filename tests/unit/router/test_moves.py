@@ -81,22 +81,27 @@ async def test_a_stream_waits_for_its_only_instance_to_restart(rig):
 
 
 @pytest.mark.parametrize("stream", [False, True])
-async def test_a_silent_engine_loses_its_request(rig, stream):
-    first, second = await start_two_decodes(rig, engine_silence_seconds=1)
+async def test_a_silent_engine_loses_its_request(rig, clock, stream):
+    first, second = await start_two_decodes(rig, client_timeout_seconds=1e6)
     first.scripts = [{"gate": (gate := Gate()), "after": 2}]
-    response = await rig.post(stream=stream, max_tokens=4)
+    asking = asyncio.create_task(rig.post(stream=stream, max_tokens=4))
+    await gate.reached.wait()
+    await clock.skip_until(gate.abandoned.wait(), step=225)
+    assert clock.skipped >= 900
+    response = await asking
     answer = events_in(await response.read()) if stream else [await response.json()]
     assert (text_in(answer), len(second.bodies)) == (text_of(4), 1)
-    await gate.abandoned.wait()
 
 
-async def test_a_long_unstreamed_answer_is_no_silence_while_the_engine_works(rig):
-    _, decode = await rig.start_pair(engine_silence_seconds=1, attempts=1)
+async def test_a_long_unstreamed_answer_is_no_silence_while_the_engine_works(rig, clock):
+    _, decode = await rig.start_pair(attempts=1)
     steps = itertools.count()
     decode.metrics = lambda: f"vllm:generation_tokens_total {next(steps)}"
     decode.scripts = [{"gate": (gate := Gate())}]
     asking = asyncio.create_task(rig.post())
+    await gate.reached.wait()
     while decode.paths.count("/metrics") < 7 and not asking.done():
-        await asyncio.sleep(0.05)
+        await clock.skip(75)
+        await rig.metric("queue_depth")
     gate.opened.set()
     assert (await asking).status == 200

@@ -66,6 +66,8 @@ class BlockDialect(Dialect, ABC):
         self._withdrawn: set[str] = set()
         self._events: list[bytes] = []
         self._begun = False
+        # An unstreamed answer needs no events.
+        self._is_whole = False
         self._open: Block | None = None
         self._tool_index: int | None = None
         # What arrives in the middle of a tool call waits for the call's end.
@@ -96,6 +98,7 @@ class BlockDialect(Dialect, ABC):
         return {name: None}
 
     def answer(self, answer: Object) -> Object:
+        self._is_whole = True
         choice = answer["choices"][0]
         message = choice["message"]
         calls = [call | {"index": i} for i, call in enumerate(message.get("tool_calls") or ())]
@@ -114,9 +117,10 @@ class BlockDialect(Dialect, ABC):
         return self._take_events()
 
     def _emit(self, event: Object) -> None:
-        self._events.append(
-            b"event: %b\ndata: %b\n\n" % (event["type"].encode(), orjson.dumps(event))
-        )
+        if not self._is_whole:
+            self._events.append(
+                b"event: %b\ndata: %b\n\n" % (event["type"].encode(), orjson.dumps(event))
+            )
 
     def _take_events(self) -> bytes:
         events, self._events = self._events, []

@@ -19,6 +19,7 @@ from ascend_runtime.router.dispatch.response import Response, Sink
 from ascend_runtime.router.dispatch.retries import Backend
 from ascend_runtime.router.errors import EngineRefusalError
 from ascend_runtime.router.protocol.inference import Inference
+from ascend_runtime.router.protocol.large_answers import packed
 from ascend_runtime.router.protocol.usage import take_cache_counts, total_of
 
 # One request has at most this many choices under way, so it cannot crowd out the others.
@@ -64,7 +65,9 @@ class _FanOut:
 
     def __init__(self, backend: Backend, response: Response, inference: Inference) -> None:
         self._backend, self._response, self._inference = backend, response, inference
-        self._answers: dict[int, Object] = {}
+        # The first answer's own fields, and each choice as JSON.
+        self._whole: Object = {}
+        self._choices: dict[int, object] = {}
         self._usages: dict[int, Object] = {}
         self._identity: Object = {}
         self._usage_chunk: Object | None = None
@@ -85,11 +88,8 @@ class _FanOut:
             ending = [self._usage_chunk | {"usage": usage}] if self._usage_chunk else []
             self._response.send_chunks(ending, last=True)
             return None
-        choices = [
-            self._answers[index]["choices"][0] | {"index": index}
-            for index in range(inference.choices)
-        ]
-        return self._answers[0] | {"choices": choices, "usage": usage}
+        choices = [self._choices.pop(index) for index in range(inference.choices)]
+        return self._whole | {"choices": choices, "usage": usage}
 
     async def _work(self, indexes: Iterator[int]) -> None:
         for index in indexes:
@@ -116,7 +116,9 @@ class _FanOut:
         if answer:
             if scores:
                 scores.join_answer(answer)
-            self._answers[index] = answer
+            self._choices[index] = packed(answer["choices"][0] | {"index": index})
+            if index == 0:
+                self._whole = answer | {"choices": None}
 
     def _send_chunks(self, index: int, chunks: list[Object], _last: bool) -> None:
         renumbered = []

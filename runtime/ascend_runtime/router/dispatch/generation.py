@@ -15,6 +15,7 @@ from ascend_runtime.router.fleet.balancer import Claim
 from ascend_runtime.router.fleet.ranks import Rank
 from ascend_runtime.router.protocol.answers import kv_transfer_params_of, parse_answer, parse_whole
 from ascend_runtime.router.protocol.inference import ASK_FOR_TRANSFER, Inference
+from ascend_runtime.router.protocol.large_answers import parse_for_relay
 from ascend_runtime.router.protocol.usage import take_cache_counts
 from ascend_runtime.router.streams.continuation import Continuation
 from ascend_runtime.router.streams.plain_text import PlainText
@@ -120,7 +121,7 @@ class Generation:
                 finally:
                     plain.flush()
                 return None
-            answer = parse_whole(await reply.read_all())
+            answer = await self._response.read_answer(reply, parse_for_relay)
         self._note_usage(answer)
         return answer
 

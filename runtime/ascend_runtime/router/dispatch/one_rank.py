@@ -55,13 +55,13 @@ class OneRankCall:
         response, content_type = self._response, reply.headers.get(b"content-type", b"")
         if content_type.startswith(b"text/event-stream"):
             return await self._pass_stream_on(reply)
-        body = await reply.read_all()
+        body = await response.read_answer(reply, lambda whole: whole)
         if content_type.startswith(JSON):
             response.record.usage = usage_of_pooling(body)
         if response.dialect.translates:
             return response.send_answer(parse_answer(body))
         passed = [(name, reply.headers[name]) for name in _PASSED_HEADERS if name in reply.headers]
-        response.send_body(body, b"".join(b"%b: %b\r\n" % header for header in passed))
+        response.send_body(b"".join(b"%b: %b\r\n" % header for header in passed), memoryview(body))
 
     async def _pass_stream_on(self, reply: Connection) -> None:
         response, self._partial = self._response, b""

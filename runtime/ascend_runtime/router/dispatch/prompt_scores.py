@@ -7,6 +7,7 @@ import orjson
 from ascend_runtime.kube import Object
 from ascend_runtime.router.dispatch.response import Sink
 from ascend_runtime.router.protocol.inference import CHAT, Inference
+from ascend_runtime.router.protocol.large_answers import parsed
 
 _PER_TOKEN = ("text_offset", "token_logprobs", "tokens", "top_logprobs")
 
@@ -50,8 +51,6 @@ class PromptScores:
             self._text = _echoed_message(inference) if self._is_chat else choice["text"]
             self._logprobs = None if self._is_chat else choice.get("logprobs")
         self._offset = 0
-        if self._logprobs and self._logprobs["tokens"]:
-            self._offset = self._logprobs["text_offset"][-1] + len(self._logprobs["tokens"][-1])
 
     def join_answer(self, answer: Object) -> None:
         choice = answer["choices"][0]
@@ -73,8 +72,11 @@ class PromptScores:
             message["content"] = self._text + (message.get("content") or "")
         elif self._text:
             choice["text"] = self._text + choice["text"]
-        if not self._is_chat and (logprobs := choice.get("logprobs")):
+        if (echoed := parsed(self._logprobs)) and echoed["tokens"]:
+            self._offset = echoed["text_offset"][-1] + len(echoed["tokens"][-1])
+        if (echoed or self._offset) and (logprobs := parsed(choice.get("logprobs"))):
             logprobs["text_offset"] = [self._offset + at for at in logprobs["text_offset"]]
-            for name in _PER_TOKEN if self._logprobs else ():
-                logprobs[name] = (self._logprobs or {})[name] + logprobs[name]
+            for name in _PER_TOKEN if echoed else ():
+                logprobs[name] = echoed[name] + logprobs[name]
+            choice["logprobs"] = logprobs
         self._text, self._logprobs = "", None

@@ -1,16 +1,21 @@
 """Write an answer to its client, in the client's dialect, and time it."""
 
 import time
-from typing import Protocol
+from collections.abc import Callable
+from typing import Protocol, TypeVar
 
 import orjson
 
+from ascend_runtime.http.connection import Connection
 from ascend_runtime.http.errors import RequestError
 from ascend_runtime.http.server import Request
 from ascend_runtime.kube import Object
 from ascend_runtime.router.dialects.openai import Dialect
+from ascend_runtime.router.protocol import large_answers
 from ascend_runtime.router.telemetry.access_log import Record
 from ascend_runtime.router.telemetry.metrics import Metrics
+
+_Parsed = TypeVar("_Parsed")
 
 _JSON = b"Content-Type: application/json\r\n"
 _EVENTS = (
@@ -39,6 +44,8 @@ class Response:
         self.dialect, self.record = dialect, record
         # Header lines for each call to an engine.
         self.forwarded_headers = b""
+        # Takes each change in the bytes of answers that are held, and raises beyond their limit.
+        self.count_answer: Callable[[int], None]
         self._metrics = metrics
         self._headers = b""
         self._queued = False
@@ -60,12 +67,31 @@ class Response:
             self._queued = False
             self._metrics.queue_depth -= 1
 
+    async def read_answer(
+        self, reply: Connection, parse: Callable[[bytearray], _Parsed]
+    ) -> _Parsed:
+        """Read an unstreamed answer. Unless this raises, it is counted until the request ends."""
+        body = bytearray()
+
+        def take(data: bytes) -> None:
+            body.extend(data)
+            self.count_answer(len(data))
+
+        try:
+            await reply.read_in_parts(take)
+            return parse(body)
+        except Exception:
+            self.count_answer(-len(body))
+            raise
+
     def send_answer(self, answer: Object) -> None:
         """Send an engine's unstreamed answer, translated."""
-        self.send_body(orjson.dumps(self.dialect.answer(answer)))
+        if self.dialect.translates:
+            large_answers.list_logprobs(answer)
+        self.send_body(_JSON, *large_answers.pieces(self.dialect.answer(answer)))
 
-    def send_body(self, body: bytes, header_lines: bytes = _JSON) -> None:
-        self.request.respond(200, self._headers + header_lines, body)
+    def send_body(self, header_lines: bytes, *body: bytes | memoryview) -> None:
+        self.request.respond(200, self._headers + header_lines, *body)
 
     def send_chunks(self, chunks: list[Object], last: bool) -> None:
         """Send the next chunks of a stream, translated. This is the outermost `Sink`."""

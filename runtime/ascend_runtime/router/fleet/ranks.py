@@ -2,10 +2,8 @@
 
 import asyncio
 import logging
-import time
 from collections import defaultdict
 from dataclasses import dataclass, field
-from datetime import datetime
 
 from ascend_runtime import contract
 from ascend_runtime.http.client import Endpoint
@@ -13,8 +11,6 @@ from ascend_runtime.kube import Object, is_ready
 from ascend_runtime.router.fleet.engine_flags import EngineFlags, flags_of
 
 InstanceKey = tuple[str, str]  # name and epoch
-
-_REMEMBERED_DISMISSALS = 4096
 
 log = logging.getLogger(__name__)
 
@@ -45,10 +41,6 @@ class Pool:
     decode: list[Rank] = field(default_factory=list)
 
 
-def _created(pod: Object) -> float:
-    return datetime.fromisoformat(pod["metadata"]["creationTimestamp"]).timestamp()
-
-
 class Fleet:
     """The service's engine pods, as the API server last reported them."""
 
@@ -65,8 +57,6 @@ class Fleet:
         self._routable: set[InstanceKey] = set()
         # Outlives routability for as long as a rank has requests.
         self._ranks: dict[tuple[object, ...], Rank] = {}
-        # Pods created up to this time were told that they may exit. Later ones only share the name.
-        self._dismissed: dict[InstanceKey, float] = {}
 
     def update(self, pods: dict[str, Object]) -> None:
         members = defaultdict(list)
@@ -103,8 +93,6 @@ class Fleet:
         pods = self._pods[key]
         if not all(map(is_ready, pods)):
             return []
-        if key in self._dismissed and min(map(_created, pods)) <= self._dismissed[key]:
-            return []
         ranks = []
         try:
             for pod in pods:
@@ -123,21 +111,10 @@ class Fleet:
             return []
         return ranks
 
-    def answer_drain_query(self, key: InstanceKey) -> tuple[bool, int]:
-        """Whether the instance is routable, and its requests. `False, 0` is a promise."""
-        routable = key in self._routable
+    def drain_state(self, key: InstanceKey) -> tuple[bool, int]:
+        """Whether the instance is routable, and its requests. A deleted pod never is again."""
         requests = sum(rank.requests for rank in self._ranks.values() if rank.instance == key)
-        if not routable and not requests:
-            self._dismiss(key)
-        return routable, requests
-
-    def _dismiss(self, key: InstanceKey) -> None:
-        # The asking pod exits now, though a late watch event may yet show it as ready.
-        self._dismissed[key] = max(map(_created, self._pods.get(key, ())), default=time.time())
-        if len(self._dismissed) > _REMEMBERED_DISMISSALS:
-            del self._dismissed[
-                next((old for old in self._dismissed if old not in self._pods), key)
-            ]
+        return key in self._routable, requests
 
     def requests_in_flight(self, role: str) -> int:
         return sum(rank.requests for rank in self._ranks.values() if rank.role == role)

@@ -2,10 +2,9 @@
 
 import asyncio
 import logging
-import os
-import re
-import time
+from functools import partial
 
+from ascend_runtime.http import tracing
 from ascend_runtime.http.bulk import LARGE_BYTES, BulkScheduler
 from ascend_runtime.http.errors import RequestError
 from ascend_runtime.http.server import Request
@@ -25,29 +24,8 @@ from ascend_runtime.router.settings import limit_field
 from ascend_runtime.router.telemetry.access_log import AccessLog, Record
 
 _HEALTH = HEALTH.encode()
-_REQUEST_ID = re.compile(rb"[ -~]{1,512}")
-_TRACE_HEADERS = (b"traceparent", b"tracestate")
-_TRACE_VALUE = re.compile(rb"[\t -~]{1,16384}")
 
 log = logging.getLogger(__name__)
-
-
-def _identify(response: Response) -> None:
-    """Give the request its id, and choose the headers that engines get."""
-    headers = response.request.headers
-    given = headers.get(b"x-request-id")
-    is_valid = given and _REQUEST_ID.fullmatch(given)
-    request_id = given.decode() if given and is_valid else os.urandom(16).hex()
-    response.record.request_id = request_id
-    response.add_header("X-Request-Id", request_id)
-    if given and not is_valid:
-        message = "Keep header X-Request-Id to 512 printable ASCII characters."
-        raise RequestError(400, "invalid_header", message)
-    response.forwarded_headers = b"X-Request-Id: %b\r\n" % request_id.encode()
-    for name in _TRACE_HEADERS:
-        # As W3C Trace Context asks, a bad value is dropped and fails nothing.
-        if name in headers and _TRACE_VALUE.fullmatch(headers[name]):
-            response.forwarded_headers += b"%b: %b\r\n" % (name, headers[name])
 
 
 class RequestHandler:
@@ -58,7 +36,10 @@ class RequestHandler:
     ) -> None:
         self._backend, self._settings = backend, backend.settings
         self._keys, self._bulk, self._access = keys, bulk, access
-        self._capacity = Capacity(backend.settings)
+        self._capacity = capacity = Capacity(backend.settings)
+        backend.metrics.queued_requests.set_function(lambda: len(capacity.queued))
+        backend.metrics.held_bytes.labels("bodies").set_function(lambda: capacity.body_bytes)
+        backend.metrics.held_bytes.labels("answers").set_function(lambda: capacity.answer_bytes)
         self._running: set[asyncio.Task[object] | None] = set()
         self._interrupted = False
 
@@ -66,11 +47,14 @@ class RequestHandler:
         if request.path == _HEALTH and request.method == b"GET":
             return request.respond(200, b"", b"")
         route, metrics = ROUTES.get(request.path), self._backend.metrics
-        record = Record(route.path if route else None)
+        record = Record(route.path if route else None, tracing.request_id_of(request.headers))
         response = Response(request, route.dialect() if route else Dialect(), record, metrics)
+        response.add_header("X-Request-Id", record.request_id)
         self._running.add(task := asyncio.current_task())
         try:
-            _identify(response)
+            response.forwarded_headers = tracing.lines_to_forward(
+                request.headers, record.request_id
+            )
             await self._answer(route, response)
             record.status = 200
         except RequestError as error:
@@ -104,14 +88,18 @@ class RequestHandler:
         if request.headers.get(b"content-encoding", b"identity") != b"identity":
             message = "Send the body uncompressed, without a Content-Encoding header."
             raise RequestError(415, "unsupported_encoding", message)
-        reservation = Reservation(int(request.headers.get(b"content-length", 0)))
-        self._check_size(reservation.body_bytes)
+        declared_bytes = int(request.headers.get(b"content-length", 0))
+        self._check_size(declared_bytes)
+        reservation = self._capacity.arrive(declared_bytes)
+        response.count_answer = partial(self._capacity.count_answer, reservation)
         if route.kind is not RouteKind.ANY_RANK:
             response.enter_queue()
         try:
-            await self._capacity.enter(reservation)
-            response.record.queue_seconds = time.monotonic() - response.record.began
-            await self._read_body(request, reservation)
+            await self._read_body(request, reservation, declared_bytes)
+            await self._capacity.start(reservation)
+            response.record.queue_seconds = reservation.waited_seconds
+            if len(request.body) >= LARGE_BYTES:
+                await self._bulk.wait()
             await self._dispatch(route, response)
             response.leave_queue()
             await request.client.catch_up()
@@ -143,27 +131,21 @@ class RequestHandler:
         refuse_transfer_fields(body)
         return response.dialect.request(body)
 
-    async def _read_body(self, request: Request, reservation: Reservation) -> None:
-        if not request.complete:
-            seconds = self._settings.client_timeout_seconds
-            try:
-                async with asyncio.timeout(seconds):
-                    while not request.complete:
-                        self._count_body(request, reservation)
-                        await request.more_body()
-            except TimeoutError:
-                message = (
-                    f"Send the whole body within {seconds:g} seconds, "
-                    f"or raise {limit_field('client_timeout_seconds')}."
-                )
-                raise RequestError(408, "body_timeout", message) from None
-        self._count_body(request, reservation)
-        if len(request.body) >= LARGE_BYTES:
-            await self._bulk.wait()
+    async def _read_body(self, request: Request, reservation: Reservation, declared: int) -> None:
+        async def make_room(received: int) -> int:
+            self._check_size(received)
+            most = received if request.complete else declared or self._settings.max_body_bytes
+            return await self._capacity.make_room(reservation, most, received)
 
-    def _count_body(self, request: Request, reservation: Reservation) -> None:
-        self._check_size(len(request.body))
-        self._capacity.grow(reservation, len(request.body))
+        try:
+            await request.read_body(make_room)
+        except TimeoutError:
+            message = (
+                f"Send the whole body within {self._settings.client_timeout_seconds:g} seconds and "
+                f"without a long pause, or raise {limit_field('client_timeout_seconds')}."
+            )
+            raise RequestError(408, "body_timeout", message) from None
+        await make_room(len(request.body))
 
     def _check_size(self, size: int) -> None:
         if size > self._settings.max_body_bytes:

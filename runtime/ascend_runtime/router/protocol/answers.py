@@ -18,7 +18,7 @@ def failure_of(status: int, body: bytes) -> Exception:
     return CallError(f"status {status}: {body[:300]!r}")
 
 
-def parse_answer(raw: bytes) -> Object:
+def parse_answer(raw: bytes | bytearray) -> Object:
     """Parse a response body or one event of a stream, and raise the error that it reports."""
     try:
         answer = orjson.loads(raw)
@@ -28,7 +28,7 @@ def parse_answer(raw: bytes) -> Object:
         raise CallError("its answer is not a JSON object")
     if error_report := answer.get("error"):
         code = error_report.get("code") if isinstance(error_report, dict) else None
-        raise failure_of(code if isinstance(code, int) else 500, raw)
+        raise failure_of(code if isinstance(code, int) else 500, bytes(raw))
     return answer
 
 
@@ -39,9 +39,13 @@ def is_handed_back(choice: Object) -> bool:
     return choice.get("stop_reason") == RECOMPUTED
 
 
-def parse_whole(raw: bytes) -> Object:
+def parse_whole(raw: bytes | bytearray) -> Object:
     """Parse an unstreamed answer, and raise unless each of its choices is complete."""
-    answer = parse_answer(raw)
+    return check_whole(parse_answer(raw))
+
+
+def check_whole(answer: Object) -> Object:
+    """Return the answer if each of its choices is complete."""
     if not answer.get("choices"):
         raise CallError("its answer has no choices")
     if any(map(is_handed_back, answer["choices"])):

@@ -56,7 +56,7 @@ def cached_tokens_of(usage: Object) -> int:
     return (usage.get("prompt_tokens_details") or {}).get("cached_tokens") or 0
 
 
-def usage_of_pooling(body: bytes) -> Object:
+def usage_of_pooling(body: bytearray) -> Object:
     """The prompt tokens of a pooling answer, found without parsing megabytes of numbers."""
     for part in (body[-_NEAR_END_BYTES:], body[:_NEAR_END_BYTES]):
         if found := _PROMPT_TOKENS.search(part):

@@ -1,13 +1,13 @@
 """One JSON line on standard output for each request. It holds no prompt, answer or key."""
 
 import asyncio
-import sys
 import time
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
 
 import orjson
 
+from ascend_runtime.http.log_output import LogOutput
 from ascend_runtime.kube import Object
 from ascend_runtime.router.fleet.ranks import Rank
 
@@ -20,7 +20,7 @@ class Record:
     """What happened to one request."""
 
     route: str | None
-    request_id: str = ""
+    request_id: str
     model: str | None = None
     # Stays so if the client leaves.
     status: int = 499
@@ -63,7 +63,8 @@ def _line(record: Record, clock_offset: float) -> bytes:
 class AccessLog:
     """Writes records in batches, so that no request waits for its own line."""
 
-    def __init__(self) -> None:
+    def __init__(self, output: LogOutput) -> None:
+        self._output = output
         self._records: list[Record] = []
 
     def add(self, record: Record) -> None:
@@ -76,5 +77,4 @@ class AccessLog:
         records, self._records = self._records, []
         if records:
             offset = time.time() - time.monotonic()
-            sys.stdout.buffer.write(b"".join(_line(record, offset) for record in records))
-            sys.stdout.buffer.flush()
+            self._output.write(b"".join(_line(record, offset) for record in records))

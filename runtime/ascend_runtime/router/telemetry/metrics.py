@@ -1,21 +1,38 @@
 """What the router exports to Prometheus."""
 
+from collections.abc import Iterator
 from functools import partial
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
+from prometheus_client.core import CounterMetricFamily
+from prometheus_client.registry import Collector
 
+from ascend_runtime.http.log_output import LogOutput
 from ascend_runtime.router.fleet.ranks import Fleet
 
 _FIRST_TOKEN_BUCKETS = (0.025, 0.05, 0.1, 0.25, 0.5, 1, 2, 4, 8, 15, 30, 60, 120, 300)
 _PER_TOKEN_BUCKETS = (0.005, 0.01, 0.02, 0.03, 0.05, 0.075, 0.1, 0.15, 0.25, 0.5, 1, 2.5)
 
 
+class _DroppedLines(Collector):
+    def __init__(self, logs: dict[str, LogOutput]) -> None:
+        self._logs = logs
+
+    def collect(self) -> Iterator[CounterMetricFamily]:
+        meaning = "Lines that were dropped because their reader was behind."
+        family = CounterMetricFamily("ais_router_dropped_log_lines", meaning, labels=["log"])
+        for name, output in self._logs.items():
+            family.add_metric([name], output.dropped_lines)
+        yield family
+
+
 class Metrics:
     """The series of one router."""
 
-    def __init__(self, fleet: Fleet) -> None:
+    def __init__(self, fleet: Fleet, logs: dict[str, LogOutput]) -> None:
         self.registry = registry = CollectorRegistry()
         ProcessCollector(namespace="ais_router", registry=registry)
+        registry.register(_DroppedLines(logs))
         gauge = partial(Gauge, namespace="ais_router", registry=registry)
         counter = partial(Counter, namespace="ais_router", registry=registry)
         histogram = partial(Histogram, namespace="ais_router", registry=registry)
@@ -24,6 +41,8 @@ class Metrics:
         gauge("queue_depth", "Requests waiting for their first token.").set_function(
             lambda: self.queue_depth
         )
+        self.queued_requests = gauge("queued_requests", "Requests waiting for room in the router.")
+        self.held_bytes = gauge("held_bytes", "Bytes of bodies and of whole answers.", ["kind"])
         in_flight = gauge("requests_in_flight", "Requests counted against engines.", ["role"])
         ranks = gauge("routable_ranks", "Data-parallel ranks that take requests.", ["role"])
         for role in ("prefill", "decode"):
