@@ -8,7 +8,7 @@ from pathlib import Path
 
 from ascend_runtime import contract
 from ascend_runtime.guard.redaction import Redactor
-from ascend_runtime.launch import cann, drain, preflight, processes
+from ascend_runtime.launch import cann, drain, kv_pool, preflight, processes
 from ascend_runtime.launch.health import Health
 from ascend_runtime.launch.supervisor import Supervisor
 
@@ -27,7 +27,11 @@ def _run(command: list[str]) -> None:
     )
     preflight.check(command, os.environ)
     health = Health(planned, int(port), float(stall))
-    Supervisor(health, lambda: drain.wait(routers, instance, float(seconds))).run(planned)
+    serves_http = any(process.port for process in planned)
+    with kv_pool.joining(os.environ, lambda: serves_http and health.has_served) as variables:
+        for process in planned:
+            process.environment.update(variables)
+        Supervisor(health, lambda: drain.wait(routers, instance, float(seconds))).run(planned)
 
 
 def _fit_for_status(cause: str) -> str:

@@ -193,7 +193,9 @@ def check(command: Sequence[str], variables: Variables, host: Host | None = None
     if contract.FFN_RANKS in variables or _chosen_operators(variables):
         check_versions()
     _check_release(variables)
-    if any(word.startswith("--kv-transfer-config") and "Mooncake" in word for word in command):
+    # A connector's name has a capital, and a KV pool's back end has none.
+    transfers = (word.lower() for word in command if word.startswith("--kv-transfer-config"))
+    if any("mooncake" in word for word in transfers):
         _check_mooncake(host, variables)
     devices, operator_fault = _probe(host, variables)
     # A wrong chip also breaks the operators, and is the better thing to report.

@@ -139,6 +139,10 @@ def test_hccn_conf_matters_only_to_kv_transfer(pod):
 def test_no_mooncake(pod):
     shutil.rmtree(pod.transport.parent)
     assert "needs Mooncake, which the image lacks" in pod.failure(TRANSFERS)
+    pool = (
+        '{"kv_connector":"AscendStoreConnector","kv_connector_extra_config":{"backend":"mooncake"}}'
+    )
+    assert "needs Mooncake" in pod.failure([f"--kv-transfer-config={pool}"])
 
 
 def test_mooncake_with_another_ascend_transport(pod):
