@@ -49,6 +49,16 @@ def assert_the_rollout_downloads_first(cluster, hub, name):
     assert not uids(cluster.pods(name)) & serving
 
 
+def assert_a_rollback_frees_what_never_finished(cluster, hub, name):
+    hub.repositories["org/broken"], hub.corrupt = hub.repositories["org/new"], {WEIGHTS}
+    cluster.edit(name, model={"uri": "hf://org/broken"})
+    cluster.wait(name, "ModelCached", "DownloadFailed")
+    cluster.edit(name, model={"uri": "hf://org/old"})
+    cluster.settle(name)
+    (removed,) = listed(cluster, "prune", "--claim=weights")
+    assert (removed["name"], removed["complete"]) == (f"hf://org/broken@{mock_hub.COMMIT}", False)
+
+
 def test_a_claim_is_filled_once_for_all_and_pruned_only_when_asked(cluster, hub, tmp_path):
     cache = {"claimName": "weights"}
     cluster.apply(*(manifest(name, spec("org/old", cache)) for name in ("one", "two")))
@@ -72,8 +82,11 @@ def test_a_claim_is_filled_once_for_all_and_pruned_only_when_asked(cluster, hub,
     users = {entry["name"]: entry["usedBy"] for entry in listed(cluster, "list", "--claim=weights")}
     assert users == {old: ["default/one", "default/two"], new: ["default/one"]}
     assert listed(cluster, "prune", "--claim=weights") == []
+    assert_a_rollback_frees_what_never_finished(cluster, hub, "one")
+    assert [
+        entry["name"] for entry in listed(cluster, "prune", "--claim=weights", "--history")
+    ] == [new]
     cluster.kubectl("delete", "ais", "one", "--cascade=foreground")
-    assert [entry["name"] for entry in listed(cluster, "prune", "--claim=weights")] == [new]
     table = cluster.aisctl("cache", "list", "--claim=weights").stdout
     assert table.splitlines()[1].split() == [old, "0.00", "complete", "default/two"]
 
@@ -97,3 +110,21 @@ def test_a_host_path_is_filled_once_on_each_node_that_needs_it(cluster, hub):
     assert [hub.fetched[name, WEIGHTS] for name in ("org/old", "org/new")] == [2, 2]
     entries = listed(cluster, "list", f"--host-path={cache['hostPath']}", "--node", "a2-0", "a3-0")
     assert [(entry["node"], entry["complete"]) for entry in entries] == [("a2-0", True)] * 2
+
+
+def test_a_new_adapter_is_pinned_and_the_model_stays_at_its_commit(cluster, hub):
+    def fetched():
+        (pod,) = cluster.role("lora", "decode")
+        (download,) = (c for c in pod["spec"]["initContainers"] if c["name"] == "download-model")
+        return download["args"][1:]
+
+    cluster.apply(manifest("lora", spec("org/old", None)))
+    cluster.settle("lora")
+    for repository in ("org/old", "org/new"):
+        hub.push(repository, "d1" * 20, hub.repositories[repository])
+    cluster.edit("lora", model={"adapters": [{"name": "sql", "uri": "hf://org/new"}]})
+    cluster.settle("lora")
+    until(lambda: len(cluster.role("lora", "decode")) == 1)
+    assert fetched() == [f"hf://org/new@{'d1' * 20}"]
+    (engine,) = cluster.role("lora", "decode")[0]["spec"]["containers"]
+    assert f"--revision={mock_hub.COMMIT}" in engine["args"]

@@ -7,6 +7,7 @@ from collections.abc import Awaitable, Callable
 from typing import Any, TypeVar
 
 from ascend_operator.api.base import Object
+from ascend_operator.controller import superpods
 from ascend_operator.controller.kinds import KINDS
 from ascend_operator.controller.snapshot import ServiceSnapshot
 from ascend_operator.lifecycle import capacity, observed
@@ -121,12 +122,24 @@ class Lookups:
     async def _misfit(self, template: Template) -> Cause | None:
         if (nodes := await self._nodes()) is None:
             return None
-        for pod in template.load()["pods"]:
+        pods = template.load()["pods"]
+        for pod in pods:
             if why := capacity.why_no_node_fits(pod["spec"], list(nodes.values())):
                 return Cause("NoNodeFits", f"no node could ever hold it: {why}")
             # An instance can have hundreds of pods, and a cluster thousands of nodes.
             await asyncio.sleep(0)
-        return None
+        group = superpods.group_of(pods)
+        why = superpods.why_none_fits(group, nodes.values()) if group else None
+        return Cause("NoNodeFits", why) if why else None
+
+    async def keep_in_one_superpod(self, items: list[Object]) -> bool:
+        """Complete an instance's new pods. False if they must wait until the nodes can be read."""
+        group = superpods.group_of([item for item in items if item["kind"] == "Pod"])
+        if group and self._reads_nodes:
+            if (nodes := await self._nodes()) is None:
+                return False
+            superpods.confine(group, nodes.values())
+        return True
 
     async def required_limits(self, namespace: str) -> set[str]:
         """The resources on which a quota of the namespace wants every container limited."""

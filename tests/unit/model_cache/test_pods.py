@@ -4,9 +4,10 @@ import json
 
 from ascend_operator.api.site import Site
 from ascend_operator.api.spec import Spec
+from ascend_operator.api.status import Instance
 from ascend_operator.facts.model import ModelFacts
 from ascend_operator.plan.resolved import ResolvedService
-from ascend_operator.render import model_cache, revision
+from ascend_operator.render import model_cache, objects, revision
 from ascend_operator.render.merge import merge
 from tests.unit.plan import services
 
@@ -99,3 +100,22 @@ def test_a_download_takes_todays_mirror_and_authority_and_the_services_token_and
         variables["SSL_CERT_FILE"].startswith(m["mountPath"]) for m in container["volumeMounts"]
     )
     assert "huawei.com" not in json.dumps(container["resources"])
+
+
+def test_each_namespace_has_its_own_compile_cache_and_shares_the_weights():
+    stored = built({})
+    record = Instance(role="decode", index=0, epoch=1, revision=stored.name)
+
+    def folders(namespace):
+        owner, template = objects.Owner("chat", namespace), stored.templates["decode"]
+        (pod,) = objects.instance(owner, template, record, Site(), guarded=True)
+        found = {
+            m["mountPath"]: m.get("subPath") for m in services.container_of(pod)["volumeMounts"]
+        }
+        entries = pod["metadata"]["annotations"][model_cache.ENTRIES_ANNOTATION].split()
+        assert found["/var/cache/compiled"] in entries
+        assert entries == model_cache.entries_of(pod_of(stored), namespace)
+        return found["/models/cache"], found["/var/cache/compiled"]
+
+    (weights, compiled), (other_weights, other_compiled) = folders("a"), folders("b")
+    assert (weights == other_weights, compiled == other_compiled) == (True, False)

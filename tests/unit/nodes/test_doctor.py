@@ -93,7 +93,6 @@ def test_another_vendors_plugin_and_resource_name():
 
 A2 = {CHIP: "910B3"}
 A3 = [node(name, {CHIP: "Ascend910"}, 16) for name in "ab"]
-IN_SUPERPOD = node("a", {CHIP: "Ascend910", pools.SUPERPOD_LABEL: "0"}, 16)
 A5 = node("a", {"accelerator": "huawei-npu"}, resource="huawei.com/npu")
 RESTRICTED = {"name": "team", "labels": {"pod-security.kubernetes.io/enforce": "restricted"}}
 
@@ -102,7 +101,6 @@ RESTRICTED = {"name": "team", "labels": {"pod-security.kubernetes.io/enforce": "
     ("nodes", "changes", "severity", "words"),
     [
         ([], {"kubernetes": "v1.28.15-r0-cce"}, "error", "Upgrade it to 1.29"),
-        ([IN_SUPERPOD], {"kubernetes": "v1.30.2"}, "warning", "a whole service in one superpod"),
         ([], {"has_pod_groups": False}, "error", "the PodGroup CRD is missing"),
         ([], {"schedulers": []}, "error", "its scheduler is missing"),
         ([], {"schedulers": [replace(VOLCANO, is_ready=False)]}, "error", "has no ready pod"),

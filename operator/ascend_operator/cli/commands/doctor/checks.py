@@ -19,10 +19,9 @@ Problems = Iterator[Problem]
 OLDEST_KUBERNETES = (1, 29)
 # Earlier, its plugin for Volcano does not read the policy annotation.
 OLDEST_MINDCLUSTER = (7, 3)
-_MATCH_LABEL_KEYS = (1, 31)
 _UPGRADE = (
     "Run helm upgrade with the values that this command prints. A service keeps the pods that "
-    "it was accepted with, so delete and apply again those that do not start."
+    "it was accepted with, so run aisctl restart on those that do not start."
 )
 
 
@@ -31,18 +30,12 @@ def dotted(version: tuple[int, ...]) -> str:
     return ".".join(map(str, version))
 
 
-def _kubernetes(survey: Survey, values: Object) -> Problems:
+def _kubernetes(survey: Survey) -> Problems:
     version = tuple(map(int, re.findall(r"\d+", survey.kubernetes)[:2]))
     said = f"The cluster runs Kubernetes {survey.kubernetes}"
     if version < OLDEST_KUBERNETES:
         fix = f"Upgrade it to {dotted(OLDEST_KUBERNETES)} or later."
         yield Problem("kubernetes", "error", f"{said}, which the chart refuses.", fix)
-    elif version < _MATCH_LABEL_KEYS and any("topologyKey" in p for p in values["pools"].values()):
-        message = f"{said}, where a pool's topologyKey keeps a whole service in one superpod."
-        fix = (
-            f"For larger services, upgrade it to {dotted(_MATCH_LABEL_KEYS)}, or use an -sp policy."
-        )
-        yield Problem("kubernetes", "warning", message, fix)
 
 
 def _device_plugin(survey: Survey, nodes: list[NpuNode]) -> Problems:
@@ -206,7 +199,7 @@ def _installed(survey: Survey, nodes: list[NpuNode], name: str, settings: str) -
 
 def problems(survey: Survey, nodes: list[NpuNode], values: Object) -> Problems:
     """Check all that was seen, for an operator with the proposed values and an installed one."""
-    yield from _kubernetes(survey, values)
+    yield from _kubernetes(survey)
     yield from _device_plugin(survey, nodes)
     if values["scheduler"] == "volcano":
         yield from _volcano(survey, values)
