@@ -79,7 +79,7 @@ def main() -> int:
             stack.enter_context(running(engines, cores[0]))
             uvloop.run(wait_until_serving(Target("direct", ports[1])))
             # An adapter's name steers each kind of request to its own pair.
-            own = {"pairing": model, "args": [f"--lora-modules={model}=/{model}"]}
+            own = {"pairing": model, "traits": orjson.dumps({"adapters": [model]}).decode()}
             pods += [
                 {"instance": f"{role}-{number}", "ports": [engine_port], **own}
                 for role, engine_port in zip(("prefill", "decode"), ports, strict=True)

@@ -31,11 +31,15 @@ def pod(
     terminating: bool = False,
     created: str = "2020-01-01T00:00:00Z",
     args: Sequence[str] = (),
+    traits: str | None = "{}",
+    node: str | None = None,
+    revision: str = "first",
 ) -> dict[str, Any]:
     labels = {
         contract.ROLE_LABEL: instance.partition("-")[0] if ports else "ffn",
         contract.INSTANCE_LABEL: instance,
         contract.EPOCH_LABEL: epoch,
+        contract.REVISION_LABEL: revision,
     }
     annotations = {contract.INSTANCE_SIZE_ANNOTATION: str(size)}
     metadata = {"labels": labels, "annotations": annotations, "creationTimestamp": created}
@@ -46,11 +50,25 @@ def pod(
     if terminating:
         metadata["deletionTimestamp"] = created
     conditions = [{"type": "Ready", "status": str(ready)}]
-    spec = {"containers": [{"name": "engine", "args": list(args)}]}
+    spec = {"containers": [{"name": "engine", "args": list(args)}], "nodeName": node}
+    status = {"podIP": "127.0.0.1", "conditions": conditions}
+    made = {"metadata": metadata, "spec": spec, "status": status}
+    if args:
+        # Imported late, since a benchmark measures the memory of this process.
+        from ascend_operator.render.traits import annotations_of
+
+        annotations |= annotations_of(made)
+    elif traits:
+        annotations[f"{contract.GROUP}/traits"] = traits
+    return made
+
+
+def router_pod(admin_port: int) -> dict[str, Any]:
+    container = {"name": "router", "ports": [{"name": "admin", "containerPort": admin_port}]}
     return {
-        "metadata": metadata,
-        "spec": spec,
-        "status": {"podIP": "127.0.0.1", "conditions": conditions},
+        "metadata": {"labels": {contract.ROLE_LABEL: "router"}},
+        "spec": {"containers": [container]},
+        "status": {"podIP": "127.0.0.1"},
     }
 
 
@@ -61,7 +79,7 @@ def by_uid(pods: Sequence[dict[str, Any]]) -> dict[str, dict[str, Any]]:
 def router_command(
     python: str, pods: Sequence[dict[str, Any]], port: int, admin_port: int
 ) -> list[str]:
-    """`pods` holds arguments of `pod`. Run the command from the root of the checkout."""
+    """`pods` holds arguments of `pod` or `router_pod`. Run it from the root of the checkout."""
     ports = [f"--port={port}", f"--admin-port={admin_port}"]
     return [python, "-m", "tests.support.router_pods", json.dumps(pods), *ports]
 
@@ -75,7 +93,8 @@ def main() -> None:
     from ascend_runtime.router.settings import parse_settings
 
     async def follow(on_change: Callable[[dict[str, dict[str, Any]]], None]) -> None:
-        on_change(by_uid([pod(**arguments) for arguments in json.loads(sys.argv[1])]))
+        listed = json.loads(sys.argv[1])
+        on_change(by_uid([(pod if "instance" in each else router_pod)(**each) for each in listed]))
         await asyncio.Event().wait()
 
     prepare_process()

@@ -53,16 +53,17 @@ class Engine:
 
     def __init__(self):
         self.bodies, self.headers, self.scripts = [], [], []
-        self.half_characters = ()
+        self.half_characters, self.scrapes = (), 0
         self.paths, self.metrics = [], lambda: "vllm:generation_tokens_total 0"
         # vLLM 0.23 ignores the token ids given with a chat.
         self.takes_chat_ids, self.prompt_ids, self.cached_tokens = True, PROMPT_IDS, None
 
     async def handle(self, request):
+        if request.path == "/metrics":
+            self.scrapes += 1
+            return web.Response(text=self.metrics())
         self.headers.append(request.headers)
         self.paths.append(request.path)
-        if request.path == "/metrics":
-            return web.Response(text=self.metrics())
         if request.method == "GET":
             model = {"id": "scripted", "max_model_len": MAX_MODEL_LEN}
             return web.json_response({"object": "list", "data": [model]})

@@ -150,6 +150,20 @@ def is_unset(flag: str, value: object, profile: EngineProfile) -> bool:
     return value in ("", "None") and bool(profile.flags.get(flag, {}).get("optional"))
 
 
+def key(given: dict[str, Any], flag: str, path: str) -> Any:
+    """A dotted key of a JSON flag in `settings`."""
+    value = given.get(flag)
+    for name in path.split("."):
+        value = value.get(name) if isinstance(value, dict) else None
+    return value
+
+
+def option(given: dict[str, Any], path: str) -> Any:
+    """A key of --additional-config. The scheduler's have two homes, and the nested one wins."""
+    nested = key(given, "--additional-config", f"scheduler_config.{path}")
+    return key(given, "--additional-config", path) if nested is None else nested
+
+
 def speculation(given: dict[str, Any]) -> dict[str, Any] | None:
     """The speculative configuration in `settings`, with its three shorthand flags folded in."""
     whole = given.get("--speculative-config")

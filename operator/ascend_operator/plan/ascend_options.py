@@ -4,7 +4,7 @@ from ascend_operator.facts import chips
 from ascend_operator.plan.layout import Member
 from ascend_operator.plan.resolved import ResolvedRole, ResolvedService
 
-_LARGEST_FUSED_BATCH = 1024
+LARGEST_FUSED_BATCH = 1024
 
 
 def _frees_prefill_weights(service: ResolvedService, role: ResolvedRole) -> bool:
@@ -21,7 +21,7 @@ def _frees_prefill_weights(service: ResolvedService, role: ResolvedRole) -> bool
         and role.shape.latent_rank is not None
         and (role.option("enable_mlapo") is None or role.is_on("enable_mlapo"))
         and batch is not None
-        and batch <= _LARGEST_FUSED_BATCH
+        and batch <= LARGEST_FUSED_BATCH
         and not role.is_on("recompute_scheduler_enable")
     )
 

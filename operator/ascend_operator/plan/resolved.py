@@ -56,16 +56,10 @@ class ResolvedRole:
         return value if type(value) is int and value > 0 else None
 
     def key(self, flag: str, path: str) -> Any:
-        """A dotted key of a JSON flag."""
-        value = self.settings.get(flag)
-        for name in path.split("."):
-            value = value.get(name) if isinstance(value, dict) else None
-        return value
+        return args.key(self.settings, flag, path)
 
     def option(self, path: str) -> Any:
-        """A key of --additional-config. The scheduler's have two homes, and the nested one wins."""
-        nested = self.key("--additional-config", f"scheduler_config.{path}")
-        return self.key("--additional-config", path) if nested is None else nested
+        return args.option(self.settings, path)
 
     def is_on(self, path: str) -> bool:
         return values.is_true(self.option(path))

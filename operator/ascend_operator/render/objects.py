@@ -9,7 +9,7 @@ from ascend_operator.api.base import API_VERSION, ROLE_KIND, SERVICE_KIND, Objec
 from ascend_operator.api.site import Site
 from ascend_operator.api.status import AvoidedNode, Controls, Instance
 from ascend_operator.plan import command, names
-from ascend_operator.render import common, engine_pod, guard, model_cache, placement
+from ascend_operator.render import common, engine_pod, guard, model_cache, placement, traits
 from ascend_operator.render.revision import Revision, Template
 from ascend_operator.render.router import sends_key
 from ascend_runtime import contract
@@ -199,6 +199,7 @@ def instance(
             )
         (container,) = (c for c in pod["spec"]["containers"] if c["name"] == engine_pod.CONTAINER)
         container["env"] += common.plain(variables)
+        metadata["annotations"] |= traits.annotations_of(pod)
         model_cache.keep_to_namespace(pod, owner.namespace)
         placement.fill_in_epoch(pod["spec"], record.epoch)
         if guarded:

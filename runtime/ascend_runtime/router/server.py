@@ -20,6 +20,8 @@ from ascend_runtime.kube import Object
 from ascend_runtime.router.admin import admin_app
 from ascend_runtime.router.dispatch.retries import Backend
 from ascend_runtime.router.fleet.balancer import Balancer
+from ascend_runtime.router.fleet.peers import Peers
+from ascend_runtime.router.fleet.probes import Prober
 from ascend_runtime.router.fleet.ranks import Fleet
 from ascend_runtime.router.fleet.watchdog import Watchdog
 from ascend_runtime.router.front.handler import RequestHandler
@@ -51,8 +53,10 @@ async def serve_until(stop: asyncio.Event, settings: Settings, follow_pods: Foll
     access = AccessLog(output := LogOutput(sys.stdout.fileno()))
     engine_key = EngineKey.of_pod()
     engines = HttpClient(bulk, engine_key.header_line) if engine_key else HttpClient(bulk)
-    metrics = Metrics(fleet, {"access": output, "router": standard_error()})
-    backend = Backend(settings, fleet, Balancer(fleet), engines, metrics)
+    balancer, prober = Balancer(fleet), Prober(fleet, engines)
+    peers = Peers(settings, fleet, balancer)
+    metrics = Metrics(fleet, balancer, peers, {"access": output, "router": standard_error()})
+    backend = Backend(settings, fleet, balancer, engines, prober, metrics)
     handler = RequestHandler(backend, keys, bulk, access)
     most_clients = settings.max_requests + settings.max_queued + _SPARE_CONNECTIONS
     server = Server(handler.handle, bulk, settings.client_timeout_seconds, most_clients)
@@ -73,6 +77,7 @@ async def serve_until(stop: asyncio.Event, settings: Settings, follow_pods: Foll
         await web.TCPSite(admin, settings.host or None, settings.admin_port).start()
         log.info("Routing %s on port %d", settings.service, settings.port)
         duties = [follow_pods(fleet.update), server.close_idle_clients(), keep_returning_memory()]
+        duties += balancer.run(), prober.run(), peers.run()
         if settings.api_key_file:
             duties.append(keys.follow_file())
         if settings.engine_silence_seconds:

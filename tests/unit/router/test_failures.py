@@ -1,6 +1,7 @@
 """Retries before the first byte, and errors after it."""
 
 import asyncio
+import json
 
 import pytest
 
@@ -14,6 +15,7 @@ from tests.support.router_rig import (
     streaming,
     text_in,
     text_of,
+    until,
 )
 
 pytestmark = pytest.mark.asyncio
@@ -126,20 +128,76 @@ async def test_a_dead_instances_other_ranks_use_up_no_attempts(rig):
     assert (await rig.post()).status == 200
 
 
-async def test_a_busy_router_does_not_blame_its_own_delay_on_an_engine(rig, monkeypatch):
-    _, decode = await rig.start_pair(attempts=1)
+@pytest.mark.parametrize("role", ["prefill", "decode", "both"])
+async def test_no_request_fails_while_half_of_the_instances_are_dead(rig, role):
+    prefill, decode = await rig.start_pair(attempts=1)
+    pairing, name = (None, "decode") if role == "both" else ("a", role)
+    dead = [pod(f"{name}-{n}", [port], pairing) for n, port in enumerate(free_ports(8), start=1)]
+    rig.set_pods(*dead, pod("prefill-0", [prefill.port]), pod("decode-0", [decode.port], pairing))
+    responses = await asyncio.gather(*(rig.post() for _ in range(32)))
+    assert [response.status for response in responses] == [200] * 32
+
+
+async def test_a_lost_node_costs_one_wait_until_it_is_back(rig, clock, monkeypatch):
+    lost, alive = await rig.engine(), await rig.engine()
+    await rig.start()
+    ports = enumerate([lost.port, *free_ports(7)], start=1)
+    pods = [pod(f"decode-{n}", [port], None, node="lost") for n, port in ports]
     loop = asyncio.get_running_loop()
-    connect, clock, skipped = loop.sock_connect, loop.time, [0]
+    connect, is_lost = loop.sock_connect, True
+
+    async def time_out(plug, address):
+        if is_lost and address[1] not in (alive.port, rig.port, rig.admin_port):
+            raise TimeoutError
+        await connect(plug, address)
+
+    async def is_used_again():
+        return (await rig.post()).status == 200 and lost.bodies
+
+    monkeypatch.setattr(loop, "sock_connect", time_out)
+    rig.set_pods(*pods, pod("decode-0", [alive.port], None, node="alive"))
+    for _ in range(3):
+        assert (await rig.post()).status == 200
+        await clock.skip(10)
+    assert await rig.metric("engine_failures_total") == 1
+    is_lost = False
+    await clock.skip(1)
+    await until(is_used_again)
+
+
+async def test_with_nothing_alive_attempts_still_end_a_request(rig):
+    await rig.start()
+    rig.set_pods(*(pod(f"decode-{n}", [port], None) for n, port in enumerate(free_ports(4))))
+    assert [(await rig.post()).status for _ in range(2)] == [502, 502]
+
+
+@pytest.mark.parametrize(("policy", "salted"), [("fail", True), ("recompute", False)])
+async def test_a_retry_avoids_a_prefix_that_the_kv_pool_may_have_lost(rig, policy, salted):
+    engine, _ = await rig.start_pair()
+    config = {"kv_connector": "AscendStoreConnector", "kv_load_failure_policy": policy}
+    flags = [f"--kv-transfer-config={json.dumps(config)}"]
+    rig.set_pods(pod("decode-0", [engine.port], None, args=flags))
+    engine.scripts = [replying(500, {})]
+    assert (await rig.post()).status == 200
+    assert ["cache_salt" in body for body in engine.bodies] == [False, salted]
+
+
+async def test_a_busy_router_does_not_blame_its_own_delay_on_an_engine(rig, clock, monkeypatch):
+    _, decode = await rig.start_pair(attempts=1)
+    assert (await rig.post()).status == 200
+    # The idle connections are then too old to be used.
+    await clock.skip(5)
+    loop = asyncio.get_running_loop()
+    connect = loop.sock_connect
 
     async def connect_while_the_router_stands_still(plug, address):
         if address[1] == decode.port:
-            skipped[0] += 30
-            await asyncio.sleep(0.01)
+            await clock.skip(30)
         await connect(plug, address)
 
     monkeypatch.setattr(loop, "sock_connect", connect_while_the_router_stands_still)
-    monkeypatch.setattr(loop, "time", lambda: clock() + skipped[0])
-    assert ((await rig.post()).status, skipped) == (200, [30])
+    assert (await rig.post()).status == 200
+    assert clock.skipped >= 35
 
 
 async def test_a_pooled_connection_that_the_engine_closes_is_no_failure(rig):

@@ -126,6 +126,8 @@ async def test_each_request_has_one_line_in_the_access_log(rig, capfd):
         "status": 200,
         "prefill": [f"prefill-0 (127.0.0.1:{prefill.port})"],
         "decode": [f"decode-0 (127.0.0.1:{decode.port})"],
+        "revision": "first",
+        "prefill_revision": "first",
         "prompt_tokens": 3,
         "completion_tokens": 5,
     }
@@ -133,6 +135,21 @@ async def test_each_request_has_one_line_in_the_access_log(rig, capfd):
     assert 0 < served[1]["first_token_seconds"] <= served[1]["seconds"]
     assert (unknown["route"], unknown["status"], unknown["error"]) == (None, 404, "unknown_route")
     assert "secret" not in written and "sesame" not in written
+
+
+@pytest.mark.asyncio
+async def test_a_canary_can_be_told_from_the_rest_in_the_metrics(rig):
+    prefill, decode = await rig.start_pair()
+    canary = await rig.engine()
+    decodes = pod("decode-0", [decode.port]), pod("decode-1", [canary.port], revision="new")
+    rig.set_pods(pod("prefill-0", [prefill.port]), *decodes)
+    canary.scripts = [{}, replying(500, {})]
+    for _ in range(4):
+        await rig.stream()
+    for name in ("requests_total", "time_to_first_token_seconds_count"):
+        assert await rig.metric(name, revision="new", prefill_revision="first") == 1
+    assert await rig.metric("time_per_token_seconds_count", revision="first") == 3
+    assert await rig.metric("engine_failures_total", revision="new") == 1
 
 
 @pytest.mark.asyncio

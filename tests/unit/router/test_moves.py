@@ -100,7 +100,7 @@ async def test_a_long_unstreamed_answer_is_no_silence_while_the_engine_works(rig
     decode.scripts = [{"gate": (gate := Gate())}]
     asking = asyncio.create_task(rig.post())
     await gate.reached.wait()
-    while decode.paths.count("/metrics") < 7 and not asking.done():
+    while decode.scrapes < 8 and not asking.done():
         await clock.skip(75)
         await rig.metric("queue_depth")
     gate.opened.set()

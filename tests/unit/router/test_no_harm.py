@@ -6,8 +6,8 @@ import aiohttp
 import pytest
 from aiohttp import web
 
-from ascend_runtime.router.fleet.engine_flags import flags_of
-from tests.support.router_pods import pod
+from ascend_runtime.router.fleet.ranks import Fleet
+from tests.support.router_pods import by_uid, pod
 from tests.support.router_rig import (
     CHAT,
     DIES,
@@ -28,6 +28,12 @@ async def start_recipe(rig):
     prefill, decode = await rig.start_pair()
     rig.set_pods(pod("prefill-0", [prefill.port]), pod("decode-0", [decode.port], args=RECIPE))
     return prefill, decode
+
+
+def traits_of(args):
+    fleet = Fleet()
+    fleet.update(by_uid([pod("decode-0", [1], args=args)]))
+    return fleet.routable_ranks("decode")[0].traits
 
 
 def check_only_decodes(decode):
@@ -146,6 +152,16 @@ async def test_what_only_decode_could_compute_is_refused_by_setting(rig):
 
 
 @pytest.mark.asyncio
+async def test_a_decode_computes_no_prompt_until_the_controller_has_described_it(rig):
+    prefill, decode = await rig.start_pair()
+    for traits, status in ((None, 503), ("{}", 200)):
+        rig.set_pods(
+            pod("prefill-0", [prefill.port]), pod("decode-0", [decode.port], traits=traits)
+        )
+        assert [(await rig.post(**fields)).status for fields in ({}, EMBEDS)] == [200, status]
+
+
+@pytest.mark.asyncio
 async def test_a_prefill_without_a_transfer_never_leaves_the_prompt_to_decode(rig):
     prefill, decode = await start_recipe(rig)
 
@@ -174,12 +190,17 @@ async def test_a_prefill_without_a_transfer_never_leaves_the_prompt_to_decode(ri
         ),
         ([DP, '--additional-config={"recompute_scheduler_enable": false}'], None),
         (RECIPE[1:], None),
+        (["--data-parallel-size=1", *RECIPE[1:]], None),
+        (["--additional-config.enable_kv_nz=t"], "enable_kv_nz"),
+        (["--additional-config.sparse_kv_offload_config.enabled=1"], "sparse_kv_offload_config"),
+        (["--additional-config.sparse_kv_offload_config.enabled=false"], None),
+        (["--max-num-batched-tok=256"], "--max-num-batched-tokens=256"),
         (
             ['--additional-config={"finegrained_tp_config":{"oproj_tensor_parallel_size":8}}'],
             "finegrained_tp_config",
         ),
         (["--max-num-batched-tokens", "256"], "--max-num-batched-tokens=256"),
-        (["--max_num_batched_tokens=1K"], "--max-num-batched-tokens=1K"),
+        (["--max_num_batched_tokens=1K"], "--max-num-batched-tokens=1024"),
         (["--max-num-batched-tokens=2k"], None),
         (
             [
@@ -190,8 +211,8 @@ async def test_a_prefill_without_a_transfer_never_leaves_the_prompt_to_decode(ri
         ),
     ],
 )
-def test_decodes_settings_are_read_from_its_pod(args, setting):
-    assert flags_of(pod("decode-0", [1], args=args)).decode_only_setting == setting
+def test_decodes_settings_reach_the_router(args, setting):
+    assert traits_of(args).obstacle_to("prompt-embeds") == setting
 
 
 @pytest.mark.parametrize(
@@ -199,4 +220,4 @@ def test_decodes_settings_are_read_from_its_pod(args, setting):
     [(["--max-num-batched-tokens=256"], None), (RECIPE[1:], "recompute_scheduler_enable")],
 )
 def test_audio_has_obstacles_of_its_own(args, setting):
-    assert flags_of(pod("decode-0", [1], args=args)).obstacle_to("audio") == setting
+    assert traits_of(args).obstacle_to("audio") == setting

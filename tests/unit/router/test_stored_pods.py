@@ -6,6 +6,7 @@ from pathlib import Path
 from ascend_runtime import contract
 from ascend_runtime.router.fleet.balancer import Balancer
 from ascend_runtime.router.fleet.ranks import Fleet
+from ascend_runtime.router.protocol.prefix import NO_PREFIX
 from ascend_runtime.router.settings import Settings, parse_settings
 from tests.support.router_pods import by_uid, pod
 
@@ -33,8 +34,11 @@ def test_the_stored_pods_are_routed():
         pods.append(pod("any") | template | {"metadata": metadata})
     fleet = Fleet()
     fleet.update(by_uid(pods))
-    path = Balancer(fleet).claim_path(b"", ())
+    path = Balancer(fleet).claim_path(NO_PREFIX, ())
     assert [(claim.rank.role, claim.rank.port) for claim in path] == [
         ("prefill", 8100),
         ("decode", 8200),
+    ]
+    assert [claim.rank.revision for claim in path] == [
+        REVISION["roles"][role]["hash"] for role in ("prefill", "decode")
     ]

@@ -51,6 +51,8 @@ async def _answer(backend: Backend, response: Response, inference: Inference) ->
         response.record_pace(inference.choices)
     else:
         response.send_answer(answer)
+    if inference.choices == 1 and (prompt_tokens := response.record.usage.get("prompt_tokens")):
+        backend.balancer.learn(inference.prefix, prompt_tokens)
 
 
 def _can_be_split(inference: Inference, reason: str) -> bool:

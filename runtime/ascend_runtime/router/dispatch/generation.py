@@ -1,6 +1,7 @@
 """Generate one answer: prefill, then decode, and both again if it has to be resubmitted."""
 
 import logging
+import secrets
 from contextlib import closing
 from functools import partial
 
@@ -61,9 +62,9 @@ class Generation:
     async def _submit(self) -> Object | None:
         retries, inference = self._retries, self._inference
         if reason := inference.why_no_transfer:
-            alone = retries.claim_alone(reason, inference.only_computes_prompts, inference.prompt)
+            alone = retries.claim_alone(reason, inference.only_computes_prompts, inference.prefix)
             return await self._resume_or_generate(None, alone)
-        prefill, decode = retries.claim_path(inference.prompt)
+        prefill, decode = retries.claim_path(inference.prefix)
         if prefill:
             await retries.check_reachable(decode.rank)
             if inference.fields.get("truncate_prompt_tokens") == -1:
@@ -98,6 +99,8 @@ class Generation:
         self, request: Inference, prefill: Claim | None, decode: Claim
     ) -> Object | None:
         retries = self._retries
+        if retries.must_miss_cache:
+            request = request.changed({"cache_salt": secrets.token_hex(16)})
         if prefill:
             body = request.for_one_token().body(ASK_FOR_TRANSFER)
             answer = parse_answer(await retries.fetch(prefill.rank, request.path, body))
@@ -106,7 +109,7 @@ class Generation:
                 self._prefill_usage = answer.get("usage") or {}
             # It may echo the prompt, and this frame lives as long as the stream.
             del answer
-            prefill.lighten_to(0)
+            prefill.prompt_is_computed()
             if not request.streamed:
                 self._response.leave_queue()
             reply = await retries.call_decode(decode, request.path, request.body(transfer))
@@ -155,7 +158,8 @@ class Generation:
         if self._awaited:
             (prefill, decode), self._awaited = self._awaited, None
             self._retries.has_output = True
-            decode.lighten_to(1)
+            decode.prompt_is_computed()
+            decode.follow(lambda: transcript.tokens)
             if prefill:
                 prefill.release()
         if transcript.done and chunks:

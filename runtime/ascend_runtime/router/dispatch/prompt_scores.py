@@ -31,7 +31,7 @@ def generating_request(inference: Inference) -> Inference:
 
 def _echoed_message(inference: Inference) -> str:
     """A chat echoes its last message, if the answer has the same role."""
-    last = orjson.loads(inference.prompt)[-1]
+    last = orjson.loads(inference.serialised["messages"])[-1]
     if last.get("role") != "assistant" and inference.fields.get("add_generation_prompt", True):
         return ""
     content = last.get("content") or ""

@@ -103,7 +103,8 @@ class Response:
         self.request.stream(self._headers + _EVENTS, events, last)
         self.record.first_token = time.monotonic()
         self.leave_queue()
-        self._metrics.time_to_first_token.observe(self.record.first_token - self.record.began)
+        histogram = self._metrics.time_to_first_token.labels(*self.record.revisions())
+        histogram.observe(self.record.first_token - self.record.began)
 
     def send_error(self, error: RequestError) -> None:
         """End the response with an error: as its status if that is still open, or as an event."""
@@ -123,4 +124,5 @@ class Response:
         tokens = (self.record.usage.get("completion_tokens") or 0) // choices
         if self.record.first_token and tokens > 1:
             seconds = time.monotonic() - self.record.first_token
-            self._metrics.time_per_token.observe(seconds / (tokens - 1))
+            revision, _ = self.record.revisions()
+            self._metrics.time_per_token.labels(revision).observe(seconds / (tokens - 1))

@@ -14,8 +14,10 @@ from ascend_runtime.http.errors import CallError, RequestError, SilenceError, Un
 from ascend_runtime.router.dispatch.response import Response
 from ascend_runtime.router.errors import EngineRefusalError, RecomputeRequestedError
 from ascend_runtime.router.fleet.balancer import Balancer, Claim, suspect
+from ascend_runtime.router.fleet.probes import Prober
 from ascend_runtime.router.fleet.ranks import Fleet, Rank
 from ascend_runtime.router.protocol.answers import failure_of
+from ascend_runtime.router.protocol.prefix import NO_PREFIX, Prefix
 from ascend_runtime.router.settings import Settings, limit_field
 from ascend_runtime.router.telemetry.metrics import Metrics
 
@@ -35,6 +37,7 @@ class Backend:
     fleet: Fleet
     balancer: Balancer
     engines: HttpClient
+    prober: Prober
     metrics: Metrics
 
 
@@ -48,6 +51,8 @@ class Retries:
     def __init__(self, backend: Backend, response: Response) -> None:
         # Set once the client has part of the answer. From then on, a retry is a move.
         self.has_output = False
+        # Set once a rank may have failed on a prefix that the KV pool lists but has lost.
+        self.must_miss_cache = False
         self._backend, self._response, self._record = backend, response, response.record
         self._failed: list[Rank] = []
         self._claims: list[Claim] = []
@@ -75,9 +80,9 @@ class Retries:
             if pause:
                 await self._wait_for_change(min(pause, self._may_wait))
 
-    def claim_path(self, prompt: bytes) -> tuple[Claim | None, Claim]:
+    def claim_path(self, prefix: Prefix) -> tuple[Claim | None, Claim]:
         """Claim prefill, if the service has it, and decode, which then cannot finish draining."""
-        path = self._backend.balancer.claim_path(prompt, self._failed, self._record.model)
+        path = self._backend.balancer.claim_path(prefix, self._failed, self._record.model)
         if path is None:
             raise _NoEngineError
         self._claims += filter(None, path)
@@ -87,30 +92,32 @@ class Retries:
         """Claim a rank for a call that runs no model."""
         return self._claim_one(self._ranks("decode") or self._ranks("prefill"))
 
-    def claim_alone(self, reason: str, only_prompts: bool, prompt: bytes = b"") -> Claim:
+    def claim_alone(self, reason: str, only_prompts: bool, prefix: Prefix = NO_PREFIX) -> Claim:
         """Claim a rank that can serve the whole request, with no KV transfer.
 
         Prefill never takes a decode step, and decode computes a prompt only if it is able to.
         """
         decoders = self._ranks("decode")
         if serving_both := [rank for rank in decoders if rank.pairing is None]:
-            return self._claim_one(serving_both, prompt)
-        able = [rank for rank in decoders if not rank.flags.obstacle_to(reason)]
-        if decoders and not able and not only_prompts:
+            return self._claim_one(serving_both, prefix)
+        # A rank whose traits are not known yet might not survive the request.
+        obstacles = {rank: rank.traits.obstacle_to(reason) for rank in decoders if rank.traits}
+        able = [rank for rank, obstacle in obstacles.items() if not obstacle]
+        if obstacles and not able and not only_prompts:
             message = (
                 f"This request ({reason}) cannot go through prefill, and decode cannot serve it "
-                f"alone with `{decoders[0].flags.obstacle_to(reason)}`. Change that setting in "
+                f"alone with `{next(iter(obstacles.values()))}`. Change that setting in "
                 "`decode.args`, or use a service without a prefill role."
             )
             raise RequestError(400, "needs_decode_alone", message)
-        claim = self._claim_one((only_prompts and self._ranks("prefill")) or able, prompt)
+        claim = self._claim_one((only_prompts and self._ranks("prefill")) or able, prefix)
         if self._response.add_header(f"X-AIS-{claim.rank.role.title()}-Alone", reason):
             self._backend.metrics.served_alone[claim.rank.role].labels(reason).inc()
         return claim
 
     async def check_reachable(self, rank: Rank) -> None:
         """Try a rank that has just failed, before prefill computes and holds a cache for it."""
-        if rank.suspect_until > time.monotonic():
+        if not rank.is_reachable or rank.suspect_until > time.monotonic():
             self._calling = rank
             (await self._backend.engines.connect(rank)).abort()
 
@@ -156,10 +163,10 @@ class Retries:
         ranks = self._backend.fleet.routable_ranks(role)
         return self._backend.balancer.serving(ranks, self._record.model)
 
-    def _claim_one(self, ranks: list[Rank], prompt: bytes = b"") -> Claim:
+    def _claim_one(self, ranks: list[Rank], prefix: Prefix = NO_PREFIX) -> Claim:
         if not ranks:
             raise _NoEngineError
-        claim = self._backend.balancer.claim_one(ranks, self._failed, prompt)
+        claim = self._backend.balancer.claim_one(ranks, self._failed, prefix)
         self._claims.append(claim)
         return claim
 
@@ -167,12 +174,18 @@ class Retries:
         """Raise unless the request may be tried again. Returns the seconds to wait before that."""
         rank, settings = self._calling, self._backend.settings
         log.warning("A call to %s failed: %s", rank, error)
-        self._backend.metrics.engine_failures.labels(rank.role).inc()
+        self._backend.metrics.engine_failures.labels(rank.role, rank.revision).inc()
         suspect(rank)
+        if rank.traits and rank.traits.fails_on_lost_prefix:
+            self.must_miss_cache |= not isinstance(error, UnreachableError)
         is_repeat = rank in self._failed
         if not is_repeat:
             self._failed.append(rank)
         if isinstance(error, UnreachableError):
+            self._backend.prober.note_unreachable(rank, error)
+            # No engine has seen the request, so looking for one that is alive costs no attempt.
+            if not is_repeat and self._backend.balancer.has_reachable_path(self._record.model):
+                return 0
             if self._may_wait > 0:
                 return _RETRY_SECONDS if is_repeat else 0
         elif self.has_output and rank.role != "prefill":

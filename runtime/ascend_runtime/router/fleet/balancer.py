@@ -1,62 +1,88 @@
-"""Choose ranks by load and shared prefix, and count requests against them."""
+"""Choose ranks by the work that they owe and the prefixes that they hold, and count requests.
 
+A rank that computes a prompt is chosen by one cost, in tokens:
+
+    the work that it still owes + 4 x this prompt's uncached tokens there
+
+A decode rank is chosen by the tokens that it holds.
+"""
+
+import asyncio
 import time
 from collections import OrderedDict
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from itertools import count
 from operator import attrgetter
-from weakref import WeakKeyDictionary
+from typing import NoReturn
 
 from ascend_runtime.router.fleet.ranks import Fleet, Rank
+from ascend_runtime.router.protocol.prefix import BLOCK_ENDS, NO_PREFIX, Prefix
 
-# Prefixes are compared at these lengths: each a quarter longer, so a long prompt costs few hashes.
-_PREFIX_LENGTHS = [int(128 * 1.25**step) for step in range(40)]
-_PREFIXES_PER_RANK = 4096
-# A prompt of this size adds as much load as one more request, until it has been computed.
-_PROMPT_BYTES_PER_REQUEST = 16384
-# A rank keeps its prefixes up to this much load, relative to the least loaded one.
-_AFFINITY_FACTOR, _AFFINITY_SLACK = 1.25, 2
+# A miss delays this request and those behind it, and its second copy pushes other prefixes out.
+_MISS_WEIGHT = 4
+# What a request costs a prefill rank and a decode rank, in tokens, apart from its length.
+_PREFILL_OVERHEAD, _DECODE_OVERHEAD = 128, 4096
+# On a rank that serves both phases, this many held tokens are as much work as one to compute.
+_HELD_PER_OWED = 8
+# Until an engine has told its cache's size. Too large a guess costs less than too small a one.
+_GUESSED_CACHE_TOKENS = 2_000_000
+# For all ranks together, which bounds the memory of their cache models.
+MOST_BLOCKS = 400_000
+_MOST_WAITS = 4096
 _SUSPECT_SECONDS = 5
 
-_by_load = attrgetter("load", "last_chosen")
+# Is told of each change in this router's load on a rank, and of each prompt that it sends there.
+OnChange = Callable[[Rank, Prefix], None]
+
+_by_held = attrgetter("held", "last_chosen")
 
 
-def prefix_hashes(prompt: bytes) -> list[int]:
-    """Hash ever longer beginnings of a prompt, to find the rank that may have cached one."""
-    hashes, start, running = [], 0, 0
-    for end in _PREFIX_LENGTHS:
-        if end > len(prompt):
-            break
-        running = hash((running, prompt[start:end]))
-        hashes.append(running)
-        start = end
-    return hashes
+def work_of(rank: Rank) -> int:
+    """What a rank that computes prompts has yet to do, in tokens."""
+    return rank.owed + rank.held // _HELD_PER_OWED
 
 
 class Claim:
     """A request counted against a rank, from the moment of choosing it."""
 
-    def __init__(self, rank: Rank, load: int) -> None:
-        self._take(rank, load)
-
-    def _take(self, rank: Rank, load: int) -> None:
-        self.rank, self._load, self._held = rank, load, True
+    def __init__(self, balancer: "Balancer", rank: Rank, owed: int, held: int) -> None:
+        self.rank, self.owed, self.held = rank, 0, 0
+        self._balancer, self._is_released = balancer, False
         rank.requests += 1
-        rank.load += load
+        self.weigh(owed, held)
 
-    def lighten_to(self, load: int) -> None:
-        self.rank.load -= self._load - load
-        self._load = load
+    def weigh(self, owed: int, held: int) -> None:
+        """Set the tokens that the rank has yet to compute for the request, and those it holds."""
+        if (owed, held) != (self.owed, self.held):
+            rank, more_owed, more_held = self.rank, owed - self.owed, held - self.held
+            rank.owed += more_owed
+            rank.own_owed += more_owed
+            rank.held += more_held
+            rank.own_held += more_held
+            self.owed, self.held = owed, held
+            self._balancer.on_change(rank, NO_PREFIX)
+
+    def prompt_is_computed(self) -> None:
+        self.weigh(0, self.held)
+
+    def follow(self, generated: Callable[[], int]) -> None:
+        """From now on, also count the tokens that the rank has generated."""
+        self._balancer.growing[self] = self.held, generated
 
     def move_to(self, rank: Rank) -> None:
-        self.release()
-        self._take(rank, 1)
+        held = self.held
+        self.weigh(0, 0)
+        self.rank.requests -= 1
+        self.rank = rank
+        rank.requests += 1
+        self.weigh(0, held)
 
     def release(self) -> None:
-        if self._held:
-            self._held = False
+        if not self._is_released:
+            self._is_released = True
             self.rank.requests -= 1
-            self.lighten_to(0)
+            self._balancer.growing.pop(self, None)
+            self.weigh(0, 0)
 
 
 def suspect(rank: Rank) -> None:
@@ -65,6 +91,7 @@ def suspect(rank: Rank) -> None:
 
 
 def _healthiest(ranks: list[Rank], failed: Collection[Rank]) -> list[Rank]:
+    ranks = [rank for rank in ranks if rank.is_reachable] or ranks
     if failed:
         # An instance's ranks mostly die together, and the dead ones look the least loaded.
         instances = {rank.instance for rank in failed}
@@ -77,80 +104,154 @@ def _healthiest(ranks: list[Rank], failed: Collection[Rank]) -> list[Rank]:
     return [rank for rank in ranks if rank.suspect_until <= now] or ranks
 
 
+def _any_reachable(ranks: list[Rank]) -> bool:
+    return any(rank.is_reachable for rank in ranks)
+
+
 class Balancer:
-    """Chooses ranks. No method awaits, so no drain query falls between choosing and counting."""
+    """Chooses ranks. No choice awaits, so no drain query falls between choosing and counting."""
 
     def __init__(self, fleet: Fleet) -> None:
+        self.on_change: OnChange = lambda _rank, _prefix: None
+        # For each stream: the tokens that it began with, and how many it has generated since.
+        self.growing: dict[Claim, tuple[int, Callable[[], int]]] = {}
+        # The router's own estimate, for all prompts so far.
+        self.prompt_tokens = self.cached_tokens = 0
         self._fleet = fleet
         self._turns = count(1)
-        self._prefixes: WeakKeyDictionary[Rank, OrderedDict[int, None]] = WeakKeyDictionary()
+        # Sums over recent prompts, which give the bytes for a token.
+        self._recent_bytes, self._recent_tokens = 4000.0, 1000.0
+        # By a prefix's last block: the work that requests have waited behind, to find it cached.
+        self._waits: OrderedDict[int, int] = OrderedDict()
+
+    async def run(self) -> NoReturn:
+        """Bring the tokens that streams hold up to date, so that no single token has to."""
+        while True:
+            await asyncio.sleep(1)
+            for claim, (first, generated) in self.growing.items():
+                claim.weigh(claim.owed, first + generated())
+            for rank in self._fleet.taking_prompts:
+                self._trim(rank)
+
+    def learn(self, prefix: Prefix, prompt_tokens: int) -> None:
+        """Take an engine's count of a prompt's tokens. No odd prompt can skew the ratio far."""
+        size = min(max(prefix.size, prompt_tokens), 12 * prompt_tokens)
+        self._recent_bytes = 0.99 * self._recent_bytes + size
+        self._recent_tokens = 0.99 * self._recent_tokens + prompt_tokens
+
+    def remember(self, rank: Rank, hashes: list[int]) -> None:
+        """Note that this router, or a peer, sends a prompt to a rank."""
+        rank.last_chosen = next(self._turns)
+        # A prompt that outgrows the whole cache will be refused, and must not empty the model.
+        if rank.takes_prompts and BLOCK_ENDS[len(hashes)] <= self._cache_bytes(rank):
+            rank.cache.add(hashes)
+            self._trim(rank)
 
     def serving(self, ranks: list[Rank], model: str | None) -> list[Rank]:
         """Those of the ranks that know the model. During a rollout only some have a new adapter."""
         if model not in self._fleet.adapters:
             return ranks
-        return [rank for rank in ranks if model in rank.flags.adapters]
+        return [rank for rank in ranks if rank.traits and model in rank.traits.adapters]
+
+    def has_reachable_path(self, model: str | None) -> bool:
+        return any(
+            _any_reachable(self.serving(pool.decode, model))
+            and (pairing is None or _any_reachable(self.serving(pool.prefill, model)))
+            for pairing, pool in self._fleet.pools.items()
+        )
 
     def claim_path(
-        self, prompt: bytes, failed: Collection[Rank], model: str | None = None
+        self, prefix: Prefix, failed: Collection[Rank], model: str | None = None
     ) -> tuple[Claim | None, Claim] | None:
         """Claim a prefill and a decode rank that pair, or a decode rank that needs no prefill."""
-        now = time.monotonic()
-        decoders: list[Rank] = []
-        second_choice: list[Rank] = []
-        for pairing, pool in self._fleet.pools.items():
-            if pairing is None:
-                decoders += self.serving(pool.decode, model)
-            elif prefills := self.serving(pool.prefill, model):
-                exhausted = all(r in failed or r.suspect_until > now for r in prefills)
-                (second_choice if exhausted else decoders).extend(self.serving(pool.decode, model))
-        if not decoders or (failed and all(rank in failed for rank in decoders)):
-            decoders += second_choice
-        decoders = _healthiest(decoders, failed)
-        if not decoders:
+        if not (decoders := _healthiest(self._decoders(failed, model), failed)):
             return None
-        decode = min(decoders, key=_by_load)
+        decode = min(decoders, key=_by_held)
         if decode.pairing is None:
-            return None, self._claim_for_prompt([r for r in decoders if r.pairing is None], prompt)
+            return None, self._claim_for_prompt([r for r in decoders if r.pairing is None], prefix)
         prefills = self.serving(self._fleet.pools[decode.pairing].prefill, model)
-        return self._claim_for_prompt(_healthiest(prefills, failed), prompt), self._claim(decode)
+        prefill = self._claim_for_prompt(_healthiest(prefills, failed), prefix)
+        decode.last_chosen = next(self._turns)
+        return prefill, Claim(self, decode, 0, self._held_for(prefix))
 
-    def claim_one(self, ranks: list[Rank], failed: Collection[Rank], prompt: bytes = b"") -> Claim:
+    def claim_one(
+        self, ranks: list[Rank], failed: Collection[Rank], prefix: Prefix = NO_PREFIX
+    ) -> Claim:
         """Claim one of these ranks, to work alone."""
-        return self._claim_for_prompt(_healthiest(ranks, failed), prompt)
+        return self._claim_for_prompt(_healthiest(ranks, failed), prefix)
 
     def move(self, decode: Claim, failed: Collection[Rank], model: str | None) -> bool:
         """Move the claim to another decode rank that can pull the same KV, if there is one."""
         pool = self._fleet.pools.get(decode.rank.pairing)
         others = [r for r in self.serving(pool.decode, model) if r not in failed] if pool else []
         if others:
-            decode.move_to(min(_healthiest(others, failed), key=_by_load))
+            decode.move_to(min(_healthiest(others, failed), key=_by_held))
         return bool(others)
 
-    def _claim(self, rank: Rank, load: int = 1) -> Claim:
-        rank.last_chosen = next(self._turns)
-        return Claim(rank, load)
+    def _decoders(self, failed: Collection[Rank], model: str | None) -> list[Rank]:
+        """The decode ranks of the pairings that are most likely to work."""
+        now = time.monotonic()
+        best: list[Rank] = []
+        doubtful: list[Rank] = []
+        unreachable: list[Rank] = []
+        for pairing, pool in self._fleet.pools.items():
+            decoders = self.serving(pool.decode, model)
+            if not (prefills := self.serving(pool.prefill, model) if pairing else decoders):
+                continue
+            if not (_any_reachable(prefills) and _any_reachable(decoders)):
+                unreachable += decoders
+            elif pairing and all(r in failed or r.suspect_until > now for r in prefills):
+                doubtful += decoders
+            else:
+                best += decoders
+        if all(rank in failed or not rank.is_reachable for rank in best):
+            best += doubtful
+        return best or unreachable
 
-    def _claim_for_prompt(self, ranks: list[Rank], prompt: bytes) -> Claim:
-        chosen = min(ranks, key=_by_load)
-        if len(ranks) > 1 and (hashes := prefix_hashes(prompt)):
-            limit = chosen.load * _AFFINITY_FACTOR + _AFFINITY_SLACK
-            chosen = self._longest_match([r for r in ranks if r.load <= limit], hashes) or chosen
-            self._remember(chosen, hashes)
-        return self._claim(chosen, 1 + len(prompt) // _PROMPT_BYTES_PER_REQUEST)
+    def _claim_for_prompt(self, ranks: list[Rank], prefix: Prefix) -> Claim:
+        rank, cached_blocks = self._cheapest(ranks, prefix.hashes)
+        tokens, cached = self._tokens(prefix.size), self._tokens(BLOCK_ENDS[cached_blocks])
+        self.prompt_tokens += tokens
+        self.cached_tokens += cached
+        self.remember(rank, prefix.hashes)
+        self.on_change(rank, prefix)
+        held = 0 if rank.role == "prefill" else self._held_for(prefix)
+        return Claim(self, rank, tokens - cached + _PREFILL_OVERHEAD, held)
 
-    def _longest_match(self, ranks: list[Rank], hashes: list[int]) -> Rank | None:
-        seen = [(rank, self._prefixes.get(rank, ())) for rank in ranks]
-        # Sharing only a sliver of the prompt saves too little to outweigh load.
-        for prefix in reversed(hashes[-10:]):
-            if holders := [rank for rank, prefixes in seen if prefix in prefixes]:
-                return min(holders, key=_by_load)
-        return None
+    def _cheapest(self, ranks: list[Rank], hashes: list[int]) -> tuple[Rank, int]:
+        """The rank of least cost, and how many of the prompt's blocks it has."""
+        last_first = hashes[::-1]
+        cached = [len(hashes) - rank.cache.missing(last_first) for rank in ranks]
+        if len(ranks) == 1:
+            return ranks[0], cached[0]
+        longest, works = max(cached), list(map(work_of, ranks))
+        # A prefix that many requests share would draw them all to one rank. Once they have waited
+        # there for as long as a miss costs, the next of them takes it to another.
+        shared = hashes[longest - 1] if longest else -1
+        waited = self._waits.pop(shared, 0)
+        weight = _MISS_WEIGHT * self._recent_tokens / self._recent_bytes
+        savings = {blocks: weight * BLOCK_ENDS[blocks] for blocks in set(cached)}
+        savings[longest] -= waited
+        costs = [
+            (work - savings[blocks], rank.last_chosen)
+            for rank, work, blocks in zip(ranks, works, cached, strict=True)
+        ]
+        chosen = costs.index(min(costs))
+        if longest and cached[chosen] == longest:
+            self._waits[shared] = waited + works[chosen] - min(works)
+            if len(self._waits) > _MOST_WAITS:
+                self._waits.popitem(last=False)
+        return ranks[chosen], cached[chosen]
 
-    def _remember(self, rank: Rank, hashes: list[int]) -> None:
-        prefixes = self._prefixes.setdefault(rank, OrderedDict())
-        for prefix in hashes:
-            prefixes[prefix] = None
-            prefixes.move_to_end(prefix)
-        while len(prefixes) > _PREFIXES_PER_RANK:
-            prefixes.popitem(last=False)
+    def _tokens(self, size: int) -> int:
+        return int(size * self._recent_tokens / self._recent_bytes)
+
+    def _held_for(self, prefix: Prefix) -> int:
+        return self._tokens(prefix.size) + _DECODE_OVERHEAD
+
+    def _cache_bytes(self, rank: Rank) -> float:
+        tokens = (rank.cache_tokens or _GUESSED_CACHE_TOKENS) if rank.caches_prefixes else 0
+        return tokens * self._recent_bytes / self._recent_tokens
+
+    def _trim(self, rank: Rank) -> None:
+        rank.cache.trim(self._cache_bytes(rank), MOST_BLOCKS // len(self._fleet.taking_prompts))

@@ -1,16 +1,22 @@
-"""Which instances take requests, and how many requests each still has."""
+"""Which instances take requests, and what each of their ranks has to do."""
 
 import asyncio
 import logging
 from collections import defaultdict
+from collections.abc import Callable
 from dataclasses import dataclass, field
+
+import msgspec
 
 from ascend_runtime import contract
 from ascend_runtime.http.client import Endpoint
 from ascend_runtime.kube import Object, is_ready
-from ascend_runtime.router.fleet.engine_flags import EngineFlags, flags_of
+from ascend_runtime.router.fleet.cache_model import CacheModel
+from ascend_runtime.router.fleet.traits import TRAITS_ANNOTATION, EngineTraits
 
 InstanceKey = tuple[str, str]  # name and epoch
+
+_TRAITS = msgspec.json.Decoder(EngineTraits)
 
 log = logging.getLogger(__name__)
 
@@ -22,12 +28,29 @@ class Rank(Endpoint):
     instance: InstanceKey
     role: str
     pairing: str | None
-    flags: EngineFlags
+    node: str | None
+    revision: str
+    # None until the controller has annotated a pod that an earlier release started.
+    traits: EngineTraits | None
+    # This router's requests.
     requests: int = 0
-    # Requests plus the size of prompts not yet computed; see `balance`.
-    load: int = 0
+    # In tokens, for all routers: the prompts yet to be computed, and the requests being decoded.
+    owed: int = 0
+    held: int = 0
+    # This router's part of those.
+    own_owed: int = 0
+    own_held: int = 0
+    # The size of its KV cache, and whether it keeps prefixes there, once the engine has said so.
+    cache_tokens: int | None = None
+    caches_prefixes: bool = True
+    cache: CacheModel = field(default_factory=CacheModel)
     last_chosen: int = 0
     suspect_until: float = 0
+    is_reachable: bool = True
+
+    @property
+    def takes_prompts(self) -> bool:
+        return self.role == "prefill" or self.pairing is None
 
     def __str__(self) -> str:
         return f"{self.instance[0]} ({self.address})"
@@ -41,6 +64,39 @@ class Pool:
     decode: list[Rank] = field(default_factory=list)
 
 
+def _ranks_of(key: InstanceKey, pod: Object) -> list[Rank]:
+    labels, annotations = pod["metadata"]["labels"], pod["metadata"]["annotations"]
+    if not (ports := annotations.get(contract.HTTP_PORTS_ANNOTATION)):
+        return []
+    traits = annotations.get(TRAITS_ANNOTATION)
+    return [
+        Rank(
+            pod["status"]["podIP"],
+            int(port),
+            key,
+            labels[contract.ROLE_LABEL],
+            labels.get(contract.PAIRING_LABEL),
+            pod["spec"].get("nodeName"),
+            labels.get(contract.REVISION_LABEL) or labels.get(contract.TEMPLATE_LABEL, ""),
+            _TRAITS.decode(traits) if traits else None,
+        )
+        for port in ports.split(",")
+    ]
+
+
+def _routable_ranks(key: InstanceKey, pods: list[Object]) -> list[Rank]:
+    if not all(map(is_ready, pods)):
+        return []
+    try:
+        sizes = {int(p["metadata"]["annotations"][contract.INSTANCE_SIZE_ANNOTATION]) for p in pods}
+        return (
+            [rank for pod in pods for rank in _ranks_of(key, pod)] if sizes == {len(pods)} else []
+        )
+    except (KeyError, ValueError, msgspec.DecodeError) as error:
+        log.error("%s epoch %s has a pod with missing or bad metadata: %r", *key, error)
+        return []
+
+
 class Fleet:
     """The service's engine pods, as the API server last reported them."""
 
@@ -52,10 +108,14 @@ class Fleet:
         self.adapters: frozenset[str] = frozenset()
         # Set, and cleared at once, whenever the routable instances change.
         self.changed = asyncio.Event()
+        # Each is called with all of the service's pods, after every update.
+        self.listeners: list[Callable[[dict[str, Object]], None]] = []
+        # These three hold the routable ranks.
         self.pools: dict[str | None, Pool] = {}
-        self._pods: dict[InstanceKey, list[Object]] = {}
+        self.by_address: dict[str, Rank] = {}
+        self.taking_prompts: list[Rank] = []
         self._routable: set[InstanceKey] = set()
-        # Outlives routability for as long as a rank has requests.
+        # A rank outlives its routability here for as long as it has requests.
         self._ranks: dict[tuple[object, ...], Rank] = {}
 
     def update(self, pods: dict[str, Object]) -> None:
@@ -65,51 +125,33 @@ class Fleet:
             if contract.INSTANCE_LABEL in labels:
                 key = labels[contract.INSTANCE_LABEL], labels.get(contract.EPOCH_LABEL, "")
                 members[key].append(pod)
-        self._pods = dict(members)
 
         known = self._ranks
         self._ranks = {identity: rank for identity, rank in known.items() if rank.requests}
         pools: dict[str | None, Pool] = defaultdict(Pool)
-        routable = set()
-        for key in self._pods:
-            for found in self._routable_ranks(key):
-                identity = (key, found.role, found.pairing, found.host, found.port, found.flags)
+        ranks = []
+        for key, own_pods in members.items():
+            for found in _routable_ranks(key, own_pods):
+                identity = (key, found.role, found.pairing, found.host, found.port)
                 rank = self._ranks[identity] = known.get(identity, found)
+                rank.traits = found.traits
                 pool = pools[rank.pairing]
                 (pool.prefill if rank.role == "prefill" else pool.decode).append(rank)
-                routable.add(key)
+                ranks.append(rank)
+        routable = {rank.instance for rank in ranks}
         for key in sorted(routable ^ self._routable):
             log.info("%s epoch %s is %s", *key, "routable" if key in routable else "unrouted")
         if routable != self._routable:
             self.changed.set()
             self.changed.clear()
         self.pools, self._routable, self.synced = dict(pools), routable, True
+        self.by_address = {rank.address: rank for rank in ranks}
+        self.taking_prompts = [rank for rank in ranks if rank.takes_prompts]
         self.may_use_prefill = set(pools) != {None}
-        self.adapters = frozenset().union(
-            *(rank.flags.adapters for rank in self.routable_ranks("decode"))
-        )
-
-    def _routable_ranks(self, key: InstanceKey) -> list[Rank]:
-        pods = self._pods[key]
-        if not all(map(is_ready, pods)):
-            return []
-        ranks = []
-        try:
-            for pod in pods:
-                labels, annotations = pod["metadata"]["labels"], pod["metadata"]["annotations"]
-                if int(annotations[contract.INSTANCE_SIZE_ANNOTATION]) != len(pods):
-                    return []
-                if ports := annotations.get(contract.HTTP_PORTS_ANNOTATION):
-                    role, pairing = labels[contract.ROLE_LABEL], labels.get(contract.PAIRING_LABEL)
-                    host, flags = pod["status"]["podIP"], flags_of(pod)
-                    ranks += [
-                        Rank(host, int(port), key, role, pairing, flags)
-                        for port in ports.split(",")
-                    ]
-        except (KeyError, ValueError) as error:
-            log.error("%s epoch %s has a pod with missing or bad metadata: %r", *key, error)
-            return []
-        return ranks
+        described = filter(None, (rank.traits for rank in self.routable_ranks("decode")))
+        self.adapters = frozenset(name for traits in described for name in traits.adapters)
+        for listener in self.listeners:
+            listener(pods)
 
     def drain_state(self, key: InstanceKey) -> tuple[bool, int]:
         """Whether the instance is routable, and its requests. A deleted pod never is again."""

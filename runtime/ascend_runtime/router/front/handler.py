@@ -76,7 +76,7 @@ class RequestHandler:
         finally:
             self._running.remove(task)
             response.leave_queue()
-            metrics.requests.labels(record.status).inc()
+            metrics.count(record)
             self._access.add(record)
 
     async def _answer(self, route: Route | None, response: Response) -> None:

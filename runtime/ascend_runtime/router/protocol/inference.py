@@ -7,6 +7,7 @@ from typing import Self
 import orjson
 
 from ascend_runtime.kube import Object
+from ascend_runtime.router.protocol.prefix import Prefix, prefix_of
 
 CHAT = "/v1/chat/completions"
 COMPLETIONS = "/v1/completions"
@@ -47,19 +48,15 @@ class Inference:
     scores_prompt: bool
     # Whether a stream of one choice can go on from its token ids, or must be generated again.
     continuable: bool
+    # Of the first prompt, if there are several.
+    prefix: Prefix
+    prefix_seed: int
     # Replaces a chat's messages; vLLM takes it only inside `kv_transfer_params`.
     chat_token_ids: orjson.Fragment | None = None
 
     @property
     def streamed(self) -> bool:
         return bool(self.fields.get("stream"))
-
-    @property
-    def prompt(self) -> bytes:
-        """The (first) prompt as JSON, for choosing a rank."""
-        if self.prompts:
-            return self.prompts[0]
-        return self.serialised.get("messages" if self.path == CHAT else "prompt", b"")
 
     @property
     def max_tokens(self) -> int | None:
@@ -104,6 +101,8 @@ class Inference:
             self.has_embeds,
             self.scores_prompt,
             self.continuable,
+            self.prefix,
+            self.prefix_seed,
             self.chat_token_ids,
         )
 
@@ -118,6 +117,7 @@ class Inference:
         single = self.changed({} if seed in (None, -1) else {"seed": seed + number}, ["n"])
         if self.prompts:
             single.serialised["prompt"] = self.prompts[prompt]
+            single.prefix = prefix_of(self.prompts[prompt], self.prefix_seed)
         return replace(single, prompts=[], choices=1)
 
     def continued(self, token_ids: bytes, generated: int) -> Self:

@@ -7,6 +7,7 @@ from ascend_runtime.kube import Object
 from ascend_runtime.router.protocol.answers import RECOMPUTED
 from ascend_runtime.router.protocol.inference import CHAT, COMPLETIONS, Inference
 from ascend_runtime.router.protocol.json_body import to_json
+from ascend_runtime.router.protocol.prefix import prefix_of, seed_of, without_media
 from ascend_runtime.router.settings import limit_field
 
 _LONG_STRING = 256
@@ -94,17 +95,27 @@ def inference_of(path: str, body: Object, max_choices: int) -> Inference:
     parts = _part_types(body.get("messages") or ())
     # A chat's `top_logprobs` is 0 by default, so its `echo` always asks for prompt logprobs.
     echoes_logprobs = body.get("echo") and (path == CHAT or _wants_logprobs(body))
+    each_prompt = [to_json(prompt) for prompt in batch]
+    if path != CHAT:
+        text = each_prompt[0] if batch else serialised.get("prompt", b"")
+    else:
+        chat = without_media(body["messages"]) if parts - {"text"} else serialised.get("messages")
+        # Templates put the tools before the conversation.
+        text = serialised.get("tools", b"") + (chat or b"")
+    seed = seed_of(body)
     return Inference(
         path,
         fields,
         serialised,
-        prompts=[to_json(prompt) for prompt in batch],
+        prompts=each_prompt,
         choices=choices,
         wants_usage=bool((body.get("stream_options") or {}).get("include_usage")),
         has_embeds=bool(embeds) or "prompt_embeds" in parts,
         scores_prompt=body.get("prompt_logprobs") is not None or bool(echoes_logprobs),
         # Token ids cannot stand in for an image or a sound.
         continuable=parts <= {"text"} and _is_continuable(body),
+        prefix=prefix_of(text, seed),
+        prefix_seed=seed,
     )
 
 

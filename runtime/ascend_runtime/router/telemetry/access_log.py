@@ -36,9 +36,15 @@ class Record:
     first_token: float | None = None
     ended: float = 0
 
+    def revisions(self) -> tuple[str, str]:
+        """Those of the last decode and the last prefill rank. Each is empty if none was called."""
+        last = {rank.role: rank.revision for rank in self.ranks}
+        return last.get("decode", ""), last.get("prefill", "")
+
 
 def _line(record: Record, clock_offset: float) -> bytes:
     usage, first_token = record.usage, record.first_token
+    revision, prefill_revision = record.revisions()
     entry = {
         "time": datetime.fromtimestamp(record.began + clock_offset, UTC),
         "id": record.request_id,
@@ -48,6 +54,8 @@ def _line(record: Record, clock_offset: float) -> bytes:
         "error": record.error,
         "prefill": [str(rank) for rank in record.ranks if rank.role == "prefill"],
         "decode": [str(rank) for rank in record.ranks if rank.role != "prefill"],
+        "revision": revision or None,
+        "prefill_revision": prefill_revision or None,
         "prompt_tokens": usage.get("prompt_tokens"),
         "cached_tokens": (usage.get("prompt_tokens_details") or {}).get("cached_tokens"),
         "completion_tokens": usage.get("completion_tokens"),

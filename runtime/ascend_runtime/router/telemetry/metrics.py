@@ -2,37 +2,78 @@
 
 from collections.abc import Iterator
 from functools import partial
+from statistics import fmean
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
-from prometheus_client.core import CounterMetricFamily
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
 from ascend_runtime.http.log_output import LogOutput
+from ascend_runtime.router.fleet.balancer import Balancer
+from ascend_runtime.router.fleet.peers import Peers
 from ascend_runtime.router.fleet.ranks import Fleet
+from ascend_runtime.router.telemetry.access_log import Record
 
 _FIRST_TOKEN_BUCKETS = (0.025, 0.05, 0.1, 0.25, 0.5, 1, 2, 4, 8, 15, 30, 60, 120, 300)
 _PER_TOKEN_BUCKETS = (0.005, 0.01, 0.02, 0.03, 0.05, 0.075, 0.1, 0.15, 0.25, 0.5, 1, 2.5)
+_REVISIONS = ["revision", "prefill_revision"]
 
 
-class _DroppedLines(Collector):
-    def __init__(self, logs: dict[str, LogOutput]) -> None:
-        self._logs = logs
+class _Sampled(Collector):
+    """The series that are worked out only when they are asked for."""
 
-    def collect(self) -> Iterator[CounterMetricFamily]:
-        meaning = "Lines that were dropped because their reader was behind."
-        family = CounterMetricFamily("ais_router_dropped_log_lines", meaning, labels=["log"])
-        for name, output in self._logs.items():
-            family.add_metric([name], output.dropped_lines)
+    def __init__(self, fleet: Fleet, balancer: Balancer, logs: dict[str, LogOutput]) -> None:
+        self._fleet, self._balancer, self._logs = fleet, balancer, logs
+        # Of the requests for which an engine said how much was cached.
+        self.reported_prompt_tokens = self.reported_cached_tokens = 0
+
+    def collect(self) -> Iterator[Metric]:
+        balancer = self._balancer
+        yield _counters(
+            "prompt_tokens",
+            "Tokens of prompts, by the router's estimate and where engines count cached ones.",
+            "counted_by",
+            {"router": balancer.prompt_tokens, "engine": self.reported_prompt_tokens},
+        )
+        yield _counters(
+            "cached_tokens",
+            "Those of the prompts' tokens that were in a prefix cache.",
+            "counted_by",
+            {"router": balancer.cached_tokens, "engine": self.reported_cached_tokens},
+        )
+        yield _counters(
+            "dropped_log_lines",
+            "Lines that were dropped because their reader was behind.",
+            "log",
+            {name: output.dropped_lines for name, output in self._logs.items()},
+        )
+        meaning = "Tokens that a prefill rank has yet to compute, or that a decode rank holds."
+        family = GaugeMetricFamily("ais_router_rank_load_tokens", meaning, labels=["role", "rank"])
+        for role in ("prefill", "decode"):
+            ranks = self._fleet.routable_ranks(role)
+            loads = [rank.owed if role == "prefill" else rank.held for rank in ranks]
+            for name, summary in (("least", min), ("mean", fmean), ("most", max)) if loads else ():
+                family.add_metric([role, name], summary(loads))
         yield family
+
+
+def _counters(name: str, meaning: str, label: str, values: dict[str, int]) -> Metric:
+    family = CounterMetricFamily(f"ais_router_{name}", meaning, labels=[label])
+    for key, value in values.items():
+        family.add_metric([key], value)
+    return family
 
 
 class Metrics:
     """The series of one router."""
 
-    def __init__(self, fleet: Fleet, logs: dict[str, LogOutput]) -> None:
+    def __init__(
+        self, fleet: Fleet, balancer: Balancer, peers: Peers, logs: dict[str, LogOutput]
+    ) -> None:
         self.registry = registry = CollectorRegistry()
         ProcessCollector(namespace="ais_router", registry=registry)
-        registry.register(_DroppedLines(logs))
+        self._sampled = _Sampled(fleet, balancer, logs)
+        registry.register(self._sampled)
         gauge = partial(Gauge, namespace="ais_router", registry=registry)
         counter = partial(Counter, namespace="ais_router", registry=registry)
         histogram = partial(Histogram, namespace="ais_router", registry=registry)
@@ -43,6 +84,7 @@ class Metrics:
         )
         self.queued_requests = gauge("queued_requests", "Requests waiting for room in the router.")
         self.held_bytes = gauge("held_bytes", "Bytes of bodies and of whole answers.", ["kind"])
+        gauge("peers", "Other routers whose hints arrive.").set_function(lambda: len(peers.heard))
         in_flight = gauge("requests_in_flight", "Requests counted against engines.", ["role"])
         ranks = gauge("routable_ranks", "Data-parallel ranks that take requests.", ["role"])
         for role in ("prefill", "decode"):
@@ -51,15 +93,21 @@ class Metrics:
         self.time_to_first_token = histogram(
             "time_to_first_token_seconds",
             "From accepting a streamed request to its first event.",
+            _REVISIONS,
             buckets=_FIRST_TOKEN_BUCKETS,
         )
         self.time_per_token = histogram(
             "time_per_token_seconds",
             "Mean time between the tokens of each stream.",
+            ["revision"],
             buckets=_PER_TOKEN_BUCKETS,
         )
-        self.requests = counter("requests", "Finished requests, by outcome.", ["code"])
-        self.engine_failures = counter("engine_failures", "Failed calls to engines.", ["role"])
+        self._requests = counter(
+            "requests", "Finished requests, by outcome.", ["code", *_REVISIONS]
+        )
+        self.engine_failures = counter(
+            "engine_failures", "Failed calls to engines.", ["role", "revision"]
+        )
         self.recomputes = counter(
             "recomputes", "Requests resubmitted after decode handed them back."
         )
@@ -70,6 +118,14 @@ class Metrics:
             )
             for role in ("prefill", "decode")
         }
+
+    def count(self, record: Record) -> None:
+        """Count a request that has ended."""
+        self._requests.labels(record.status, *record.revisions()).inc()
+        cached = (record.usage.get("prompt_tokens_details") or {}).get("cached_tokens")
+        if cached is not None:
+            self._sampled.reported_prompt_tokens += record.usage.get("prompt_tokens") or 0
+            self._sampled.reported_cached_tokens += cached
 
 
 def _count_ranks(fleet: Fleet, role: str) -> int:
