@@ -9,6 +9,7 @@ from ascend_operator.facts.model import ModelSlim, Schemes
 
 _FLOAT_BITS = {"fp8": 8, "mxfp8": 8, "modelopt_mxfp8": 8, "mxfp4": 4, "fp4": 4, "modelopt_fp4": 4}
 _MATRIX = re.compile(r"(proj\w{0,40}|\.w[123o]|\.w[qo]_[ab])\.weight$")
+_SCHEME_IN_NAME = re.compile(r"w(4|8)a(4|8|16)(c8)?", re.IGNORECASE)
 # Facts are stored, so a file cannot make them long.
 _MOST_SCHEMES = 4
 _LONGEST_SCHEME = 40
@@ -33,6 +34,17 @@ def _bits(scheme: object) -> int | None:
     if width := re.match(r"W(\d{1,2})A", str(scheme)):
         return int(width[1]) or None
     return 16 if scheme == "FLOAT" else None
+
+
+def scheme_in_name(uri: str) -> str | None:
+    """The scheme that ModelSlim's checkpoints carry in their names, such as W4A8C8."""
+    found = _SCHEME_IN_NAME.search(uri.partition("@")[0].rstrip("/").rpartition("/")[2])
+    return found[0].upper() if found else None
+
+
+def bits_in_name(uri: str) -> int | None:
+    """The width of the weights that a checkpoint's name gives."""
+    return _bits(scheme_in_name(uri))
 
 
 def _matrices(description: Object) -> Iterator[tuple[str, str]]:

@@ -6,7 +6,7 @@ from typing import Final
 from ascend_operator.engines import args
 from ascend_operator.engines.profile import DEFAULT_MEMORY_USE
 from ascend_operator.engines.values import as_integer
-from ascend_operator.facts import chips, footprint
+from ascend_operator.facts import chips, footprint, quantization
 from ascend_operator.facts.footprint import Weights
 from ascend_operator.facts.model import Checkpoint, Shape
 from ascend_operator.plan.resolved import ResolvedRole, ResolvedService
@@ -48,8 +48,26 @@ def _plain_bits(dtype: str | None) -> int:
     return 32 if dtype == "float32" else 16
 
 
+def _named_bits(service: ResolvedService) -> int | None:
+    """Given a config.json alone, only its name says that a checkpoint is ModelSlim's."""
+    facts = service.facts
+    if (
+        facts is None
+        or facts.has_weights is not None
+        or facts.model_slim
+        or facts.shape.weight_bits
+    ):
+        return None
+    return quantization.bits_in_name(service.spec.model.uri)
+
+
 def _bits(service: ResolvedService, shape: Shape, plain: int, unknown: int) -> Weights:
     """The width of each kind of weight, with `unknown` where a quantised one's is not stated."""
+    if named := _named_bits(service):
+        least = min(named, unknown) if service.quantization else named
+        # In a model with experts, only those are narrower than 8 bits.
+        others = max(least, unknown) if shape.experts else least
+        return Weights(16, others, others, others, least)
     if service.quantization is None:
         return Weights(*[plain] * 5)
     if service.facts and (slim := service.facts.model_slim):

@@ -202,11 +202,104 @@ def test_a_store_connector_becomes_a_kv_pool(imported):
     pull = {"kv_connector": "MooncakeConnectorV1", "kv_role": "kv_producer"}
     both = {
         "kv_connector": "MultiConnector",
-        "kv_connector_extra_config": {"connectors": [pull, store]},
+        "kv_connector_extra_config": {
+            "connectors": [pull, store, {"kv_connector": "PreemptOffloadConnector"}]
+        },
     }
     decode = f"vllm serve /m --kv-transfer-config '{json.dumps(pull | {'kv_role': 'kv_consumer'})}'"
     status, spec, remarks = imported(script(both), decode)
-    assert (status, list(spec)[2:]) == (0, ["kvPool", "prefill", "decode"]), remarks
+    assert (status, list(spec)[2:]) == (0, ["kvTransfer", "kvPool", "prefill", "decode"]), remarks
+
+
+def launched(role, more=""):
+    kv = json.dumps({"kv_connector": "MooncakeConnectorV2", "kv_role": role})
+    return (
+        'export DP="$3" PORT="$2"\n'
+        f"vllm serve /m --port $PORT -ep -dp $DP -tp $7 --kv-transfer-config '{kv}' {more}"
+    )
+
+
+def test_each_script_can_be_given_its_own_sizes(imported):
+    scripts = launched("kv_producer"), launched("kv_consumer", "--reasoning-parser qwen3")
+    status, _, remarks = imported(*scripts)
+    assert (status, "Give --set node1.sh:7=VALUE" in remarks) == (2, True)
+    given = ["--set=node0.sh:3=2", "--set=3=8", "--set=7=1", "--set=node0.sh:7=4"]
+    status, spec, remarks = imported(*scripts, options=given)
+    assert status == 0, remarks
+    parser = {"args": ["--reasoning-parser=qwen3"]}
+    assert spec["prefill"] == {"parallelism": {"data": 2, "tensor": 4, "expert": True}, **parser}
+    assert spec["decode"] == {"parallelism": {"data": 8, "expert": True}, **parser}
+    assert "the scripts' own variables: DP, PORT" in remarks
+    assert "not among the files" in imported(*scripts, options=["--set=node2.sh:3=2"])[2]
+
+
+@pytest.mark.parametrize("start", ["M=/weights/m", "M=/weights/m/", "M=<MODEL>", ""])
+def test_a_file_in_the_models_folder_gets_the_pods_path(imported, start):
+    script = (
+        f"{start}\nexport VOCABULARY=$M/tiktoken\nvllm serve $M --chat-template $M/tools.jinja "
+        '--tokenizer "${M}" --hf-overrides.extra=$M/a --tool-parser-plugin /weights/m2/a.py'
+    )
+    status, spec, remarks = imported(script, options=["--model=hostpath:///srv/m"])
+    assert status == 0, remarks
+    assert spec["decode"] == {
+        "args": [
+            *("--chat-template=/models/main/tools.jinja", "--tokenizer=/models/main"),
+            "--tool-parser-plugin=/weights/m2/a.py",
+            '--hf-overrides={"extra": "/models/main/a"}',
+        ],
+        "env": [{"name": "VOCABULARY", "value": "/models/main/tiktoken"}],
+    }
+    assert remarks.count("Mount it") == 1
+
+
+def test_what_differs_from_host_to_host_is_settled(imported):
+    def script(node, share):
+        return (
+            f"export TRITON_CACHE_DIR=/tmp/{node} ASCEND_PROCESS_LOG_PATH=$PWD/logs\n"
+            "export VLLM_ENGINE_READY_TIMEOUT_S=360000 HCCL_BUFFSIZE=${HCCL_BUFFSIZE:-300}\n"
+            f"vllm serve /m --gpu-memory-utilization {share} --quantization None"
+        )
+
+    status, spec, remarks = imported(script(0, 0.92), script(1, 0.9))
+    assert (status, spec["timeouts"]) == (0, {"startupSeconds": 86400}), remarks
+    assert spec["decode"] == {
+        "replicas": 2,
+        "args": ["--gpu-memory-utilization=0.9"],
+        "env": [{"name": "HCCL_BUFFSIZE", "value": "300"}],
+    }
+
+
+@pytest.mark.parametrize("dump", [yaml.safe_dump, json.dumps])
+@pytest.mark.parametrize(
+    "start",
+    [
+        {"command": ["vllm", "serve", "/m"], "args": ["-tp", "$(TP)", "--host=$(IP)"]},
+        {"command": ["/bin/bash", "-lc"], "args": ["exec vllm serve /m \\\n -tp $TP --host $(IP)"]},
+    ],
+)
+def test_a_kubernetes_manifest_gives_its_containers_commands(imported, dump, start):
+    variables = [
+        {"name": "TP", "value": "2"},
+        {"name": "OMP_NUM_THREADS", "value": "$(TP)"},
+        {"name": "HCCL_IF_IP", "valueFrom": {"fieldRef": {"fieldPath": "status.podIP"}}},
+    ]
+    variables += [variables[-1] | {"name": "IP"}]
+    pod = {"containers": [{"name": "agent", "args": ["-v"]}, {**start, "env": variables}]}
+    workload = {"apiVersion": "apps/v1", "spec": {"replicas": 3, "template": {"spec": pod}}}
+    status, spec, remarks = imported(dump(workload))
+    assert status == 0, remarks
+    assert spec["decode"] == {
+        "replicas": 3,
+        "parallelism": {"tensor": 2},
+        "env": [{"name": "OMP_NUM_THREADS", "value": "2"}],
+    }
+
+
+def test_a_script_for_an_earlier_release_names_it(imported):
+    status, spec, _ = imported(
+        "vllm serve /m --mamba-cache-mode none", options=["--release=0.30.0rc2"]
+    )
+    assert (status, spec["runtime"]) == (0, {"release": "0.30.0rc2"})
 
 
 def test_no_secret_is_copied(imported):
@@ -235,6 +328,8 @@ def test_a_manifest_that_admission_refuses_is_printed_with_the_reason(imported):
         ),
         (["vllm serve /m --port 80 $MORE"], ["does not set $MORE"]),
         (["vllm serve /m --additional-config '{a: 1}'"], ["--additional-config is not JSON"]),
+        (["echo vllm serve /m"], ["It runs no vllm serve command"]),
+        (["apiVersion: v1\nkind: Service"], ["It is a Kubernetes manifest, and none of"]),
         (["vllm serve ./m"], ["Give --model"]),
         ([PREFILL], ["this prefill command needs a decode one"]),
         ([DECODE], ["this decode command needs a prefill one"]),

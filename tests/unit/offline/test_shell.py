@@ -7,7 +7,9 @@ import sys
 import pytest
 
 from ascend_operator.cli.commands.importing import shell
+from ascend_operator.cli.commands.importing.unknowns import Unknowns
 from ascend_operator.cli.errors import UnreadableError
+from ascend_operator.cli.manifests import files
 
 SCRIPTS = {
     "continued lines": "vllm serve /m \\\n  --a 1 \\\n\t--b=2\\\n3 --c\\ d # --e\n",
@@ -28,6 +30,26 @@ SCRIPTS = {
     "a quoted here-document": 'J=$(cat <<\'EOF\'\n{"a": "$P"}\nEOF\n)\nvllm serve "$J"',
     "a function": 'start() {\n  local p=$1\n  vllm serve --p $p "$@"\n}\nstart 1 "a b"\nstart 2',
     "a loop": "for n in 0 1; do\n  (export A=$n; vllm serve --r $n)\ndone\nvllm serve",
+    "printf": r"""D=/d; J="$(
+  printf \
+    '{"a": "%s", "b": %d, "c": "100%%\t"}\n' "$D" 3
+)"; printf -v K '%s,' a b c; vllm serve "$J" $K $(printf '%s-%d' x) "`echo a  $D`" """,
+    "if": """for r in 0 1 2 3; do
+  if [ "$r" -eq 0 ]; then A=(--first); elif [[ $r == [12] && ! $r = 2 ]]; then A=(); # why
+  elif (( r > 2 )); then A=(--last); else A=(--other); fi
+  vllm serve $r "${A[@]}"
+done""",
+    "tests": """E= X=ab
+[ -z "$E" ] && vllm serve 1; [ -n "${U:-}" ] || vllm serve 2; [ "$X" = "a*" ] && vllm serve 3
+[[ $X == "a*" ]] || vllm serve 4; ! test $X != ab && vllm serve 5; [ "$E" ] && vllm serve 6
+[ ! -n "$E" -a $X = ab ] && vllm serve 7; [[ $X = c || $X == a? ]] && vllm serve 8
+if [ 1 -gt 2 ] || [ 2 -le 2 ]; then vllm serve 9; fi; false || vllm serve 10""",
+    "case": """for r in 0 2 p1 '*' z; do
+  case "$r" in 0|1) A=a;; [2-3]) A=b ;; p*) A=c;; "*") A=d;; *) A=e;; esac; vllm serve $A
+done""",
+    "jumps": """f() { [ $1 = 1 ] && return; vllm serve f$1; }
+for r in 0 1 2 3 4; do [ $r = 2 ] && continue; if [ $r = 4 ]; then break; fi; f $r; done
+(exec vllm serve a; vllm serve b); if true; then vllm serve c; exit; fi; vllm serve d""",
     "other alphabets": '# 启动\nexport A="通义 🙂"\nvllm serve "é $A é" --b=é',
 }
 RECORDER = """\
@@ -39,8 +61,8 @@ print(json.dumps([sys.argv[2:], own]), file=open("calls", "a"))
 
 def read(tmp_path, text, **given):
     (tmp_path / "run.sh").write_bytes(text if isinstance(text, bytes) else text.encode())
-    unknowns = shell.Unknowns()
-    commands, _ = shell.read(str(tmp_path / "run.sh"), given, unknowns)
+    text, unknowns = files.read_text(str(tmp_path / "run.sh"), shell.LARGEST_SCRIPT), Unknowns()
+    commands, _ = shell.read(text, "run.sh", given, unknowns)
     found = [[command.words, command.environment] for command in commands]
     if error := next(unknowns.within(found), None):
         raise error
@@ -86,7 +108,13 @@ def test_a_script_as_people_save_it_reads_like_the_clean_one(tmp_path, saved):
         ("vllm serve /m \\\n --seed <seed> \\\n --a", "line 2: <seed> is not filled in"),
         ("vllm serve /m \\\n \u2013seed 1", "line 2: It holds the character U+2013"),
         ("A=1\nvllm serve '/m\n", "line 2: It is not a shell script"),
-        ("echo vllm serve /m", "It runs no vllm serve command"),
+        ("A=$(printf %5s a)\nvllm serve $A", "line 1: Only running"),
+        ("if cd x; then A=1; fi\nvllm serve $A", "line 1: The value of $A depends on"),
+        ("R=$1\ncase $R in 0) A=1;; esac\nvllm serve $A", "not set $1. Give --set 1=VALUE"),
+        ("vllm serve $((600 + $4))", "not set $4. Give --set 4=VALUE"),
+        ('export A="${A:-<SOME_PATH>}/a"\nvllm serve', "<SOME_PATH> is not filled in"),
+        ('export PATH="/a:${PATH:-}"\nvllm serve', "not set $PATH"),
+        ("if (( R > 0 )); then vllm serve; fi", "not set $R. Give --set R=VALUE"),
         ("A=xx\n" + "A=$A$A\n" * 40, "It expands to more than"),
         ("f() { f; f; }; f", "It nests too deeply"),
         ("for a in 1 2 3 4; do " * 12 + ":" + "; done" * 12, "It expands to more than"),
@@ -103,5 +131,9 @@ def test_what_cannot_be_resolved_is_named_and_never_run(tmp_path, monkeypatch, t
 
 
 def test_a_given_value_replaces_the_scripts_own(tmp_path):
-    text = "A=$(hostname)\nif true; then B=1; fi\nvllm serve $A $B $1"
+    text = "A=$(hostname)\nif [ -f x ]; then B=1; fi\nvllm serve $A $B $1"
     assert read(tmp_path, text, A="a", B="b", **{"1": "c"}) == [[["a", "b", "c"], {}]]
+
+
+def test_a_given_array_has_as_many_words_as_its_value(tmp_path):
+    assert read(tmp_path, 'vllm serve "${A[@]}" "${B[@]}"', A="", B="b c") == [[["b", "c"], {}]]

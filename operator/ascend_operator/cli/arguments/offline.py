@@ -2,9 +2,10 @@
 
 import argparse
 import importlib
+import re
 from typing import Any, get_args
 
-from ascend_operator.api.spec import Accelerator
+from ascend_operator.api.spec import RELEASE_PATTERN, Accelerator
 from ascend_operator.cli import options, terminal
 
 
@@ -33,11 +34,19 @@ def _add_writer(commands: Any, name: str, module: str, summary: str) -> argparse
     return parser
 
 
-def _variable(text: str) -> tuple[str, str]:
-    name, equals, value = text.partition("=")
+def _variable(text: str) -> tuple[str, str, str]:
+    """The script, which is empty for all of them, the variable and its value."""
+    target, equals, value = text.partition("=")
+    script, _, name = target.rpartition(":")
     if not (name and equals):
-        raise argparse.ArgumentTypeError(f"{text!r} is not NAME=VALUE")
-    return name.removeprefix("$"), value
+        raise argparse.ArgumentTypeError(f"{text!r} is not NAME=VALUE or FILE:NAME=VALUE")
+    return script, name.removeprefix("$"), value
+
+
+def _release(text: str) -> str:
+    if not re.fullmatch(RELEASE_PATTERN, text):
+        raise argparse.ArgumentTypeError(f"{text!r} is not a release such as 0.30.0rc2")
+    return text
 
 
 def add_commands(commands: Any) -> None:
@@ -61,8 +70,18 @@ def add_commands(commands: Any) -> None:
     add("--model", metavar="URI", help="where pods find the weights; default: the script's path")
     add("--draft-model", metavar="URI", help="the same for a draft model")
     add("--image", help="the engine image, whose release then reads the flags")
-    fixed = "fix a variable of the scripts, or an argument such as 1 for $1"
-    add("--set", type=_variable, action="append", default=[], metavar="NAME=VALUE", help=fixed)
+    add(
+        "--release", type=_release, help="the vllm-ascend release that the scripts were written for"
+    )
+    fixed = "fix a variable, or an argument such as 1 for $1, in one script or in all"
+    add(
+        "--set",
+        type=_variable,
+        action="append",
+        default=[],
+        metavar="[FILE:]NAME=VALUE",
+        help=fixed,
+    )
 
     for name, summary in (
         ("validate", "Check manifests. Exits 0 if accepted, 1 if refused, 2 if unreadable"),

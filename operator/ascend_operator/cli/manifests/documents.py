@@ -105,8 +105,13 @@ def _index(node: yaml.Node, entries: dict[yaml.Node, Any], source: str) -> None:
 
 def read(path: str) -> list[Document]:
     """Read every document of a file, or of standard input for -."""
-    source, found, line = files.name_of(path), [], 1
-    text = _MARK_OF_JOINED_FILE.sub("", files.read_text(path, LARGEST_FILE))
+    return parse(files.read_text(path, LARGEST_FILE), files.name_of(path))
+
+
+def parse(text: str, source: str) -> list[Document]:
+    """The documents of a file's text."""
+    found, line = [], 1
+    text = _MARK_OF_JOINED_FILE.sub("", text)
     if text.lstrip().startswith(("{", "[")):
         text = _SURROGATE_PAIR.sub(lambda pair: json.loads(f'"{pair[0]}"'), text)
     try:

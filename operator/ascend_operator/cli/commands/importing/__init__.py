@@ -1,1 +1,5 @@
-"""`aisctl import`: `shell` reads a script, `launch` reads one command, `command` joins them."""
+"""`aisctl import`.
+
+`shell` and `workloads` find the `vllm serve` commands of a file, `launch` turns each into fields,
+and `command` joins those into one manifest.
+"""

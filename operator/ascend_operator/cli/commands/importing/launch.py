@@ -2,18 +2,25 @@
 
 import contextlib
 import json
+import posixpath
 import re
 from dataclasses import dataclass, field
 from typing import Any, Final
 
+from ascend_operator.admission import owned_flags
 from ascend_operator.admission.review import review
 from ascend_operator.api.base import Object
 from ascend_operator.api.site import Site
-from ascend_operator.cli.commands.importing.shell import Command, Place, Unknowns, is_known, shown
+from ascend_operator.api.spec import Timeouts
+from ascend_operator.cli.commands.importing.expansion import SEARCH_PATHS
+from ascend_operator.cli.commands.importing.shell import Command
+from ascend_operator.cli.commands.importing.unknowns import Place, Unknowns, is_known, shown
 from ascend_operator.cli.errors import UnreadableError
 from ascend_operator.engines import args, values
 from ascend_operator.engines.profile import EngineProfile
-from ascend_operator.plan import kv_pool
+from ascend_operator.facts import location
+from ascend_operator.facts.json_reading import as_object
+from ascend_operator.plan import kv_pool, sources
 
 # A field of the spec, such as ("model", "dtype") or ("decode", "args", "--seed").
 Path = tuple[str, ...]
@@ -25,7 +32,13 @@ _SIZES: Final = {
     "--prefill-context-parallel-size": "prefillContext",
     "--decode-context-parallel-size": "decodeContext",
 }
-_KV_SIZES: Final = {"data": "dp_size", "tensor": "tp_size", "pipeline": "pp_size"}
+_KV_SIZES: Final = {
+    "data": "dp_size",
+    "tensor": "tp_size",
+    "pipeline": "pp_size",
+    "prefillContext": "pcp_size",
+    "decodeContext": "dcp_size",
+}
 _KV_ROLES: Final = {"kv_producer": "prefill", "kv_consumer": "decode"}
 _RANKS: Final = ("--data-parallel-rank", "--data-parallel-start-rank", "--node-rank")
 _DBO: Final = {
@@ -35,15 +48,39 @@ _DBO: Final = {
 }
 _DTYPES: Final = {"auto": None, "half": "float16", "float": "float32"}
 _GRAPH_MODES: Final = {"NONE": "Eager", "FULL_DECODE_ONLY": "FullDecodeOnly"}
-_SEARCH_PATHS: Final = ("LD_LIBRARY_PATH", "LD_PRELOAD", "PATH", "PYTHONPATH")
 _HUB_TOKENS: Final = ("HF_TOKEN", "HUGGING_FACE_HUB_TOKEN", "MODELSCOPE_API_TOKEN")
 _DROPPING_RULES: Final = ("args-owned", "env-owned", "env-secret")
 _POOL_VARIABLES: Final = (
     kv_pool.SEED_VARIABLE,
+    "MMC_LOCAL_CONFIG_PATH",
     "MOONCAKE_CONFIG_PATH",
     "MOONCAKE_MASTER",
     "MOONCAKE_GLOBAL_SEGMENT_SIZE",
 )
+# The engine and its libraries read variables that begin so, even if the script uses them too.
+_LIBRARY_PREFIXES: Final = (
+    *(
+        "ACL",
+        "ASCEND",
+        "ATB",
+        "CANN",
+        "GLOO",
+        "HCCL",
+        "HF",
+        "LCCL",
+        "LD",
+        "MC",
+        "MKL",
+        "MODELSCOPE",
+    ),
+    *("MOONCAKE", "NPU", "OMP", "PYTHON", "PYTORCH", "TASK_QUEUE", "TORCH", "TRITON", "VLLM"),
+)
+# These name a folder, a port or an address of the host, which each rank often has to itself.
+HOST_VARIABLE: Final = re.compile(
+    r"(\w+_)?(DIR|PATH|ROOT|PORT|IP|ADDR|ADDRESS|IFNAME|NIC|NIC_NAME|NETWORK_CARD_NAME)"
+)
+_LONGEST_STARTUP: Final = Timeouts.model_json_schema()["properties"]["startupSeconds"]["maximum"]
+_OFFLOADING: Final = "PreemptOffloadConnector"
 _REPOSITORY = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
 
 
@@ -70,6 +107,7 @@ class Launch:
     # The fields that must refer to a Secret, each with the Secret's key.
     secrets: dict[Path, str] = field(default_factory=dict)
     dropped: list[str] = field(default_factory=list)
+    own_variables: list[str] = field(default_factory=list)
     remarks: list[str] = field(default_factory=list)
 
 
@@ -79,7 +117,13 @@ class _Reader:
     def __init__(self, command: Command, context: Context) -> None:
         self.launch, self._context = Launch(command.place), context
         self._flags = args.settings(command.words, context.profile)
-        self._variables = dict(command.environment)
+        for flag in [f for f, v in self._flags.items() if args.is_unset(f, v, context.profile)]:
+            # For others, no value can differ from the default.
+            if owned_flags.is_owned(flag) or context.profile.flags[flag]["kind"] == "json":
+                del self._flags[flag]
+        self._variables, self._used = dict(command.environment), command.used
+        # Each folder of weights as the script names it, and as a pod has it if it is mounted.
+        self._folders: dict[str, str | None] = {}
         # The sizes that the KV configuration declares for this role.
         self._declared: Object = {}
         for argument in args.split(command.words, context.profile):
@@ -114,6 +158,11 @@ class _Reader:
 
     def _object(self, flag: str) -> Object:
         value = self._flags.get(flag, {})
+        if not is_known(value):
+            # A number may be an unresolved variable, outside quotes. A port, for one, is dropped.
+            with contextlib.suppress(ValueError, RecursionError):
+                quoted = re.sub(r'"\s*:\s*(\ue000\d+\ue001)', r'":"\1"', value)
+                value = self._flags[flag] = json.loads(quoted)
         if isinstance(value, dict):
             return value
         fix = "Write it in single quotes, with double quotes inside."
@@ -141,6 +190,26 @@ class _Reader:
         cause = f"{shown(written)!r} is neither an absolute path nor a hub's org/name."
         raise self._refuse(cause, option)
 
+    def _mounted(self, written: str, uri: str, mount_point: str) -> None:
+        where = location.parse(uri)
+        if written and where and not _REPOSITORY.fullmatch(written):
+            in_pod = None if where.on_hub else where.as_engine_sees_it(mount_point)
+            self._folders[posixpath.normpath(written)] = in_pod
+
+    def _in_pod(self, value: Any) -> Any:
+        """A value with each path into a folder of weights as the pod has it."""
+        if isinstance(value, dict):
+            return {key: self._in_pod(item) for key, item in value.items()}
+        if isinstance(value, list):
+            return [self._in_pod(item) for item in value]
+        if isinstance(value, str):
+            path = posixpath.normpath(value)
+            # A draft can lie inside the model's folder.
+            for folder, in_pod in sorted(self._folders.items(), reverse=True):
+                if in_pod and f"{path}/".startswith(f"{folder}/"):
+                    return in_pod + path.removeprefix(folder)
+        return value
+
     def _without_pool(self, config: Object) -> Object:
         """Turn a KV pool's connector into spec.kvPool, and return the other connector, if any."""
         parts = [config]
@@ -148,11 +217,21 @@ class _Reader:
             extra = config.get("kv_connector_extra_config")
             listed = extra.get("connectors") if isinstance(extra, dict) else None
             parts = listed if isinstance(listed, list) else []
+        names = [str(as_object(part).get("kv_connector")) for part in parts]
         others = [
-            p for p in parts if isinstance(p, dict) and p.get("kv_connector") != kv_pool.CONNECTOR
+            as_object(part)
+            for part, name in zip(parts, names, strict=True)
+            if name not in (kv_pool.CONNECTOR, _OFFLOADING)
         ]
         if len(others) == len(parts) or len(others) > 1:
             return config
+        if _OFFLOADING in names:
+            self._remark(f"{_OFFLOADING} is left out, so a preempted request is computed again.")
+        if kv_pool.CONNECTOR in names:
+            self._pool()
+        return others[0] if others else {}
+
+    def _pool(self) -> None:
         self._set({}, "kvPool")
         self._remark(
             f"{kv_pool.CONNECTOR} became spec.kvPool, without its settings: the operator runs the "
@@ -161,14 +240,9 @@ class _Reader:
         for name in _POOL_VARIABLES:
             if self._variables.pop(name, None) is not None:
                 self.launch.dropped.append(name)
-        return others[0] if others else {}
 
     def kv_transfer(self) -> None:
         flag = "--kv-transfer-config"
-        if isinstance(text := self._flags.get(flag), str):
-            # A port or an id may be an unresolved variable, outside quotes.
-            with contextlib.suppress(ValueError, RecursionError):
-                self._flags[flag] = json.loads(re.sub(r":\s*(\ue000\d+\ue001)", r':"\1"', text))
         config = self._object(flag)
         self._flags.pop(flag, None)
         if not (config := self._without_pool(config)):
@@ -209,6 +283,7 @@ class _Reader:
             uri = self._uri(written, "Give --model for another place, such as pvc://claim/path.")
             uri += f"@{revision}" if revision and not uri.startswith("hostpath") else ""
         self._set(uri, "model", "uri")
+        self._mounted(written, uri, sources.MOUNT_POINTS[0])
         name, *aliases = flags.pop("--served-model-name", None) or [None]
         if unresolved := next(context.unknowns.within(aliases), None):
             raise unresolved
@@ -230,11 +305,16 @@ class _Reader:
     def further_weights(self) -> None:
         """Read the draft model and the LoRA adapters."""
         draft = self._flags.get("--spec-model") or self._object("--speculative-config").get("model")
-        if isinstance(draft, str) and ("/" in draft or self._context.draft_uri):
+        if isinstance(draft, str) and (
+            "/" in draft or self._context.draft_uri or not is_known(draft)
+        ):
             self._flags.pop("--spec-model", None)
             self._take_key("--speculative-config", "model")
             option = "Give --draft-model for another place."
-            self._set(self._context.draft_uri or self._uri(draft, option), "model", "draftUri")
+            uri = self._context.draft_uri or self._uri(draft, option)
+            self._set(uri, "model", "draftUri")
+            if posixpath.normpath(draft) not in self._folders:
+                self._mounted(draft, uri, sources.MOUNT_POINTS[1])
         adapters = []
         for module in self._flags.pop("--lora-modules", ()):
             try:
@@ -287,6 +367,9 @@ class _Reader:
         if (runner := variables.pop("VLLM_USE_V2_MODEL_RUNNER", None)) is not None:
             self._set({"0": "V1", "1": "V2"}.get(runner, runner), "runtime", "modelRunner")
         if seconds := variables.pop("VLLM_ENGINE_READY_TIMEOUT_S", None):
+            if (values.as_integer(seconds) or 0) > _LONGEST_STARTUP:
+                self._remark(f"An instance gets {_LONGEST_STARTUP} s to start, not {seconds}.")
+                seconds = str(_LONGEST_STARTUP)
             self._set(values.as_integer(seconds) or seconds, "timeouts", "startupSeconds")
         if self._flags.get("--disable-log-stats"):
             self._set(0, "timeouts", "stallSeconds")
@@ -302,7 +385,7 @@ class _Reader:
                     self.launch.secrets[path] = key
         if variables.pop("VLLM_USE_MODELSCOPE", None):
             self.launch.dropped.append("VLLM_USE_MODELSCOPE")
-        for name in _SEARCH_PATHS:
+        for name in SEARCH_PATHS:
             if not is_known(variables.get(name)):
                 self._remark(
                     f"{name}={shown(variables.pop(name))} is left out: no shell extends a variable "
@@ -324,6 +407,11 @@ class _Reader:
                 found[list(names)[int(item[2])]] = finding.rule
         return found
 
+    def _is_the_scripts_own(self, name: str) -> bool:
+        """Scripts export their own settings too, such as a MODEL_PATH."""
+        is_read = name.startswith(_LIBRARY_PREFIXES) or self._context.profile.has(name)
+        return name in self._used and not is_read and name not in SEARCH_PATHS
+
     def rest(self) -> None:
         role, verdicts = self.launch.role, self._verdicts()
         verdicts.pop("--disable-log-stats", None)
@@ -334,16 +422,21 @@ class _Reader:
             if flag in verdicts or (role == "ffn" and derived):
                 self.launch.dropped.append(flag)
                 continue
-            self._set(value, role, "args", flag)
-            if isinstance(value, str) and value.startswith(("/", "./")) and value != "/":
+            self._set(in_pod := self._in_pod(value), role, "args", flag)
+            is_path = isinstance(value, str) and value.startswith(("/", "./")) and value != "/"
+            if is_path and in_pod == value and not value.startswith(sources.MOUNT_POINTS):
                 self._remark(f"{flag} names {shown(value)}. Mount it through {role}'s podTemplate.")
         for name, value in self._variables.items():
             if verdicts.get(name) == "env-secret":
                 self.launch.secrets[role, "env", name] = name
             elif name in verdicts:
                 self.launch.dropped.append(name)
+            elif self._is_the_scripts_own(name):
+                self.launch.own_variables.append(name)
+            elif not is_known(in_pod := self._in_pod(value)) and HOST_VARIABLE.fullmatch(name):
+                self._remark(f"{name}={shown(value)} is left out, as it belongs to the host.")
             else:
-                self._set(value, role, "env", name)
+                self._set(in_pod, role, "env", name)
 
 
 def read(command: Command, context: Context) -> Launch:
