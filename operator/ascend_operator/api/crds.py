@@ -24,7 +24,8 @@ _SPEC_RULES = [
         "message": "KV moves from a prefill role: add spec.prefill, or remove spec.kvTransfer",
     },
     {
-        "rule": "self.rollout.maxSurge > 0 || self.rollout.maxUnavailable > 0",
+        "rule": "!has(self.rollout.maxSurge) || self.rollout.maxSurge > 0 "
+        "|| self.rollout.maxUnavailable > 0",
         "fieldPath": ".rollout",
         "message": "no instance could be replaced: raise maxSurge or maxUnavailable",
     },

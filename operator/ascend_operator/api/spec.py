@@ -217,13 +217,22 @@ class Router(Model):
     """What one router accepts, and how long it waits."""
 
 
+class Canary(Model):
+    instances: Annotated[int, Field(ge=1, le=MAX_REPLICAS)]
+    """The new instances of each role. At least one old instance stays beside them."""
+
+
 class Rollout(Model):
-    max_surge: Replicas = 0
-    """Instances that a role may run above its replicas during a change. They need spare devices."""
+    max_surge: Replicas | None = None
+    """Instances that a role may run above its replicas during a change. Default: one if devices
+    are free, and otherwise none. A role's only instance has that default at 0 too, and at 1 or
+    more waits for free devices."""
     max_unavailable: Replicas = 1
     """Instances that a role may lack during a change or an eviction."""
     paused: bool = False
     """Replace no instance for a change. Repair and scaling go on."""
+    canary: Canary | None = None
+    """Stop each rollout at a few new instances, until this is removed."""
 
 
 class Runtime(Model):

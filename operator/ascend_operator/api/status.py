@@ -142,6 +142,19 @@ class Controls(Stored):
         return {key: value for key, value in stored.items() if key in known}
 
 
+class Trial(Stored):
+    """What has been learnt of the latest revision's pods while they replace others."""
+
+    templates: str = ""
+    """A hash of the pod templates that are being tried."""
+    in_place: dict[str, int] = Field(default_factory=dict)
+    """Roles whose new instance found no room beside the old ones, with their replicas then."""
+    failures: dict[str, str] = Field(default_factory=dict)
+    """By role, why a new instance failed before any had served."""
+    reverted_at: int | None = None
+    """When the new instances gave way to servedRevision, in Unix seconds."""
+
+
 class Status(Stored):
     """The status of an AscendInferenceService."""
 
@@ -152,6 +165,15 @@ class Status(Stored):
     way. RolledOut: the latest spec runs everywhere, and is ready."""
     revision: str | None = None
     """The ControllerRevision of the last accepted spec. A refused edit leaves it in force."""
+    served_revision: str | None = None
+    """The last revision that was rolled out and served. Instances come from it while a later one
+    is untried, held or has failed."""
+    trial: Trial | None = None
+    """Set while a rollout has found no free devices, or its new instances fail."""
+    unaccepted_spec: str | None = None
+    """A hash of the latest spec without the fields that change no pod, while it is not accepted."""
+    replicas: dict[str, int] | None = None
+    """The count last asked of each role, with which a deleted AscendInferenceRole returns."""
     controls: Controls | None = None
     """The last accepted values of the fields that change no pod."""
     url: str | None = None

@@ -3,16 +3,17 @@
 import contextlib
 import time
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from ascend_operator.admission import edits
 from ascend_operator.admission.findings import Finding
-from ascend_operator.admission.review import review
+from ascend_operator.admission.review import Review, review
 from ascend_operator.api.base import SERVICE_KIND, Object
 from ascend_operator.api.site import Site
 from ascend_operator.api.spec import Rollout, Spec
 from ascend_operator.api.status import Controls
 from ascend_operator.controller.cache import CHANGE_CAUSE
+from ascend_operator.controller.kinds import REVISION_KIND
 from ascend_operator.controller.queue import Key
 from ascend_operator.controller.refusals import RefusedError
 from ascend_operator.controller.snapshot import ServiceSnapshot
@@ -58,7 +59,9 @@ async def _inspect(
     pool = pool_of(spec, site)
     assert pool is not None
     manifest = service.owner.adopt(inspection.pod(service.owner.name, spec, pool, site))
-    name = manifest["metadata"]["name"]
+    # The files may have been corrected since, so each edit gets an inspection of its own.
+    attempt = names.digest([manifest["metadata"]["name"], service.generation], 6)
+    name = manifest["metadata"]["name"] = names.child(service.owner.name, f"inspect-{attempt}")
 
     def failed(cause: str) -> Outcome:
         message = f"{spec.model.uri} could not be read, and will be tried again: {cause}"
@@ -118,17 +121,83 @@ def _name_collision(service: ServiceSnapshot, services: Mapping[Key, Object]) ->
     return None
 
 
-def still_in_force(service: ServiceSnapshot) -> tuple[revision.Revision, Controls] | None:
+def _controls_meanwhile(service: ServiceSnapshot, controls: Controls, site: Site) -> Controls:
+    """Suspending always acts, and so does an edit of nothing but the fields that change no pod.
+
+    Replicas that come with other changes may suit only those, so they wait with them.
+    """
+    if service.is_observed or (spec := edits.parsed(service.raw["spec"])) is None:
+        return controls
+    if service.hashed_spec == service.status.unaccepted_spec:
+        errors = review(service.owner.name, service.raw["spec"], site, None).errors
+        if not any(error.field.startswith(identity.CONTROL_FIELDS) for error in errors):
+            return identity.controls(spec)
+    return controls.model_copy(update={"suspend": spec.suspend})
+
+
+def still_in_force(
+    service: ServiceSnapshot, site: Site
+) -> tuple[revision.Revision, Controls] | None:
     """What goes on being served and repaired while the latest spec is not accepted."""
     running, controls = service.running_revision, service.status.controls
     if running is None:
         return None
     if controls and running.name == service.status.revision:
-        return running, controls
+        return running, _controls_meanwhile(service, controls, site)
     # Status or its revision is lost, so this is a guess, toward which nothing may be replaced.
     spec = edits.parsed(service.raw["spec"])
     controls = controls or Controls(router_replicas=spec.router.replicas if spec else 1)
+    # The engines may be older than the routers' keys.
+    latest = next(reversed(service.revisions.values()))
+    running = replace(running, router_body=latest.router_body, port=latest.port)
     return running, controls.model_copy(update={"rollout": Rollout(paused=True)})
+
+
+def _basis(service: ServiceSnapshot, spec: Spec | None) -> revision.Revision | None:
+    """The stored revision whose facts, image and release a spec goes on from."""
+    # Without status, what is stored still spares an inspection, and keeps the default image.
+    latest_first = list(reversed(service.revisions.values()))
+    current = service.running_revision or next(iter(latest_first), None)
+    if spec is None or current is None:
+        return current
+    same_engines = []
+    for stored in (current, *latest_first):
+        known = stored.identity()
+        asked = known.edited(service.owner.name, spec)
+        if names.child(service.owner.name, asked.revision_hash(spec.waive)) == stored.name:
+            return stored
+        if asked.roles == known.roles:
+            same_engines.append(stored)
+    served = service.revisions.get(service.status.served_revision or "")
+    same_model = (r for r in (current, served) if r and r.identity().has_model_of(spec))
+    return next(iter(same_engines), None) or next(same_model, current)
+
+
+async def _judge(
+    service: ServiceSnapshot, basis: revision.Revision | None, site: Site, writer: Writer
+) -> tuple[Review, str | None] | Outcome:
+    """The rules' verdict with the model's facts, and the pod that read those, if one had to."""
+    name, raw_spec = service.owner.name, service.raw["spec"]
+    spec, running = edits.parsed(raw_spec), basis.identity() if basis else None
+    if running and (current := service.running_revision):
+        # Older routers are not running, so today's rules apply to them in full.
+        running = replace(running, router=current.identity().router)
+    if spec and basis and running and running.has_model_of(spec):
+        facts = ModelFacts.model_validate(basis.model_facts)
+        found = review(name, raw_spec, site, facts, running)
+        # Unlike a hub's commit, a folder may have been corrected since it was read.
+        if found.accepted or facts.commit or review(name, raw_spec, site, None, running).errors:
+            return found, None
+    else:
+        found = review(name, raw_spec, site, None)
+        if found.errors:
+            return found, None
+    assert found.spec is not None
+    inspected = await _inspect(service, found.spec, site, writer)
+    if isinstance(inspected, Outcome):
+        return inspected
+    facts, pod = inspected
+    return review(name, raw_spec, site, facts, running), pod
 
 
 def _change_cause(service: ServiceSnapshot) -> Object:
@@ -140,7 +209,7 @@ async def decide(
     service: ServiceSnapshot, services: Mapping[Key, Object], site: Site, writer: Writer
 ) -> Outcome:
     """Judge the latest spec, starting its inspection or storing its revision where that is next."""
-    name, raw_spec, status = service.owner.name, service.raw["spec"], service.status
+    status = service.status
     current = service.revisions.get(status.revision or "")
     if service.is_observed and service.accepted.status == "True" and current and status.controls:
         return Outcome(service.accepted, (current, status.controls))
@@ -148,23 +217,11 @@ async def decide(
     if collision := _name_collision(service, services):
         return Outcome(Verdict("False", "Refused", collision), retry=True)
 
-    # Without status, what is stored still spares an inspection, and keeps the default image.
-    current = service.running_revision or next(reversed(service.revisions.values()), None)
-    spec, running = edits.parsed(raw_spec), current.identity() if current else None
-    inspected_by, facts, lacks_adapters = None, None, False
-    if spec and current and running and running.has_model_of(spec):
-        facts = ModelFacts.model_validate(current.model_facts)
-        lacks_adapters = inspection.has_new_adapters(spec, running, facts)
-    if facts is None or lacks_adapters:
-        early = review(name, raw_spec, site, None)
-        if early.spec is None or early.errors:
-            return _refused(early.errors)
-        inspected = await _inspect(service, early.spec, site, writer)
-        if isinstance(inspected, Outcome):
-            return inspected
-        fresh, inspected_by = inspected
-        facts = inspection.with_adapters_of(fresh, facts) if facts else fresh
-    found = review(name, raw_spec, site, facts, running)
+    basis = _basis(service, edits.parsed(service.raw["spec"]))
+    judged = await _judge(service, basis, site, writer)
+    if isinstance(judged, Outcome):
+        return judged
+    found, inspected_by = judged
     if found.service is None or found.errors:
         return _refused(found.errors, inspected_by)
 
@@ -172,7 +229,10 @@ async def decide(
     stored = service.revisions.get(revision.name_for(found.service))
     number = service.last_revision_number + 1
     if stored is None:
-        stored = revision.build(found.service, current, service.revisions.values())
+        stored = revision.build(found.service, basis, service.revisions.values())
+        if (REVISION_KIND, stored.name) in service.malformed:
+            message = f"Revision {stored.name} is malformed. Delete it, and it is stored again."
+            return Outcome(Verdict("Unknown", "RevisionRefused", message), inspection=inspected_by)
         item = objects.stored_revision(service.owner, stored, number)
         if annotations := _change_cause(service):
             item["metadata"]["annotations"] = annotations

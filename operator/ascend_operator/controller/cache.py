@@ -9,8 +9,9 @@ import orjson
 
 from ascend_operator.api.base import Object
 from ascend_operator.controller import managed_fields
-from ascend_operator.controller.kinds import KINDS
+from ascend_operator.controller.kinds import KINDS, MALFORMED
 from ascend_operator.controller.queue import Key
+from ascend_operator.lifecycle.causes import one_line
 from ascend_operator.lifecycle.devices import Fault, Faults
 from ascend_runtime import contract
 from ascend_runtime.kube import key_of
@@ -40,6 +41,8 @@ class Child(NamedTuple):
     fields: bytes | None
     # What its kind's row reduces it to.
     detail: Any
+    # Why it cannot be reduced. Anyone may put a service's label on anything.
+    problem: str | None = None
 
     @classmethod
     def of(cls, kind: str, raw: Object) -> Self:
@@ -50,8 +53,11 @@ class Child(NamedTuple):
         fields = applied and managed_fields.ours(metadata)
         # orjson leaves spare room after what it writes, which a cache should not keep.
         compact = bytes(memoryview(orjson.dumps(fields))) if fields else None
-        adoptable = not owner and row.is_adoptable(raw)
-        return cls(metadata["uid"], owner, adoptable, applied, compact, row.detail(raw))
+        try:
+            adoptable, detail = not owner and row.is_adoptable(raw), row.detail(raw)
+        except MALFORMED as error:
+            return cls(metadata["uid"], owner, False, None, None, None, one_line(repr(error)))
+        return cls(metadata["uid"], owner, adoptable, applied, compact, detail)
 
 
 def _is_older(one: Object, other: Object) -> bool:
@@ -144,6 +150,7 @@ class Cache:
         self.faults[node] = faults
         for key, children in self.children.items():
             # A pod that has no node yet may be keeping off this one.
-            nodes = (child.detail.node for (kind, _), child in children.items() if kind == "Pod")
+            pods = (child.detail for (kind, _), child in children.items() if kind == "Pod")
+            nodes = (pod.node for pod in pods if pod)
             if not {node, ""}.isdisjoint(nodes):
                 self.on_change(key)

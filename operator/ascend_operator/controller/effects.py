@@ -8,7 +8,8 @@ from typing import Final
 
 from ascend_operator.api.base import ROLE_KIND, Object
 from ascend_operator.api.site import Site
-from ascend_operator.api.status import Controls, Instance, RoleStatus
+from ascend_operator.api.status import Instance, RoleStatus
+from ascend_operator.controller.desired import Desired
 from ascend_operator.controller.kinds import REVISION_KIND
 from ascend_operator.controller.lookups import Lookups
 from ascend_operator.controller.refusals import NameTakenError, RefusedError
@@ -22,26 +23,13 @@ from ascend_operator.lifecycle.observed import Pod
 from ascend_operator.lifecycle.step import Step
 from ascend_operator.plan import names
 from ascend_operator.render import guard, limits, objects, router
-from ascend_operator.render.revision import Revision
 from ascend_runtime import contract
 
 # Among refusals, which are kept by instance, this stands for the rest of the service.
 WHOLE_SERVICE: Final = ""
 _SPARE_REVISIONS = 5
-
-
-@dataclass(frozen=True)
-class Desired:
-    """What a service should have, apart from its instances' pods."""
-
-    revision: Revision
-    controls: Controls
-    # Each role's count before and after the bounds.
-    asked: dict[str, int]
-    wanted: dict[str, int]
-    # The router objects, and those of them that the cluster does not have as rendered.
-    router_objects: list[Object]
-    outdated: list[Object]
+# After this many pods have been created or deleted, the latest spec is read again.
+_BATCH_PODS = 32
 
 
 @dataclass
@@ -53,6 +41,12 @@ class Effects:
     lookups: Lookups
     site: Site
     refused: dict[str, Cause] = field(default_factory=dict)
+    _pods_written: int = 0
+
+    @property
+    def is_batch_full(self) -> bool:
+        """Whether pods may be left for the next reconciliation to create or delete."""
+        return self._pods_written >= _BATCH_PODS
 
     @contextlib.contextmanager
     def _noting(self, otherwise: Reason, instance: str = WHOLE_SERVICE) -> Iterator[None]:
@@ -63,15 +57,30 @@ class Effects:
 
     async def adopt(self) -> None:
         """Own what an operator once made for a service of this name, as after a restore."""
+        late = {pod.uid for pod in self.service.late_pods}
         for (kind, name), child in self.service.children.items():
-            if child.adoptable:
+            if child.adoptable and child.uid not in late:
                 with self._noting("WriteRefused"):
                     await self.writer.ownership.adopt(self.service.owner, kind, name)
+
+    async def _adopt_late_pods(self, desired: Desired) -> None:
+        """Only its lack of an owner marks a late pod, until status and its role count it."""
+        service = self.service
+        for role, asked in desired.asked.items():
+            known = service.get(ROLE_KIND, names.scalable_role(service.owner.name, role))
+            if known and known.detail.replicas < asked:
+                return
+        for pod in service.late_pods:
+            with self._noting("WriteRefused"):
+                await self.writer.ownership.adopt(service.owner, "Pod", pod.name)
 
     async def delete_pod(self, pod: Pod, grace: int | None = None) -> None:
         """Delete one of the service's pods."""
         with self._noting("WriteRefused", pod.instance):
-            await self.writer.children.delete(self.service.owner, "Pod", pod.name, pod.uid, grace)
+            if await self.writer.children.delete(
+                self.service.owner, "Pod", pod.name, pod.uid, grace
+            ):
+                self._pods_written += 1
 
     async def create_task_pod(self, pod: Object) -> None:
         """Create a pod that belongs to no instance. A refusal is noted under the pod's name."""
@@ -83,14 +92,17 @@ class Effects:
     ) -> None:
         """Make the cluster follow the step."""
         await asyncio.gather(*(self._keep_logs(record, pods) for record, pods in step.failed))
+        await self._adopt_late_pods(desired)
         for pod, grace in step.to_delete:
+            if self.is_batch_full:
+                break
             await self.delete_pod(pod, grace)
         await self._store_deleted_revisions(desired, step.instances)
         await self._create_engine_key(is_needed=bool(step.to_start or desired.outdated))
         name_taken = await self._apply_router_objects(desired)
         for role in desired.asked:
             with self._noting("WriteRefused"):
-                await self._scalable_role(role, desired.asked[role], step.instances)
+                await self._scalable_role(role, desired, step.instances)
             with self._noting("WriteRefused"):
                 await self._budget(role, desired, step.instances, template_of)
         if name_taken and not self.service.engine_pods:
@@ -111,7 +123,7 @@ class Effects:
 
     async def _store_deleted_revisions(self, desired: Desired, instances: list[Instance]) -> None:
         service = self.service
-        for name in revisions_in_use(desired.revision, instances) & service.revisions.keys():
+        for name in desired.revisions_in_use(instances) & service.revisions.keys():
             if service.get(REVISION_KIND, name) is None:
                 number = service.stored[name].number
                 item = objects.stored_revision(service.owner, service.revisions[name], number)
@@ -139,8 +151,8 @@ class Effects:
                 name_taken = cause if isinstance(error, NameTakenError) else name_taken
         return name_taken
 
-    async def _scalable_role(self, role: str, asked: int, instances: list[Instance]) -> None:
-        owner = self.service.owner
+    async def _scalable_role(self, role: str, desired: Desired, instances: list[Instance]) -> None:
+        owner, asked = self.service.owner, desired.asked[role]
         name = names.scalable_role(owner.name, role)
         known = self.service.get(ROLE_KIND, name)
         if known is None:
@@ -148,7 +160,8 @@ class Effects:
             return
         if known.detail.replicas != asked:
             undone = await self.writer.children.patch_role(owner, name, "spec", {"replicas": asked})
-            if undone and self.service.is_observed:
+            is_pinned = scaling.pinned(desired.controls)[role] is not None
+            if undone and is_pinned and self.service.is_observed:
                 message = (
                     f"spec.{role}.replicas fixes the count at {asked}. Remove it to scale {name}."
                 )
@@ -172,7 +185,7 @@ class Effects:
         self, role: str, desired: Desired, records: list[Instance], template_of: rollout.TemplateOf
     ) -> None:
         sizes = [template_of(record).size for record in scaling.staying(records, role)]
-        to_come = max(0, desired.wanted[role] - len(sizes))
+        to_come = max(0, desired.goal.replicas[role] - len(sizes))
         pods = sum(sizes) + to_come * desired.revision.templates[role].size
         budget = objects.disruption_budget(self.service.owner, role, pods, desired.controls)
         if not is_as_applied(budget, known := self.service.child_for(budget)):
@@ -184,6 +197,8 @@ class Effects:
         # What refuses one instance will refuse its like, and may take seconds each time.
         refused: dict[tuple[str, str], Cause] = {}
         for record in records:
+            if self.is_batch_full:
+                return
             if cause := refused.get((record.revision, record.role)):
                 self.refused[record.name] = cause
                 continue
@@ -202,7 +217,7 @@ class Effects:
     async def _create(self, item: Object) -> None:
         owner = self.service.owner
         try:
-            await self.writer.children.create(owner, item)
+            is_new = await self.writer.children.create(owner, item)
         except RefusedError as error:
             over_quota = item["kind"] == "Pod" and error.reason == "QuotaExceeded"
             if not (
@@ -210,11 +225,13 @@ class Effects:
             ):
                 raise
             limits.fill(item["spec"], required)
-            await self.writer.children.create(owner, item)
+            is_new = await self.writer.children.create(owner, item)
+        if is_new:
+            self._pods_written += 1
 
     async def _prune(self, desired: Desired, instances: list[Instance]) -> None:
         service, name = self.service, self.service.owner.name
-        in_use = revisions_in_use(desired.revision, instances)
+        in_use = desired.revisions_in_use(instances)
         spare = [revision for revision in service.revisions if revision not in in_use]
         needed = {
             *((item["kind"], item["metadata"]["name"]) for item in desired.router_objects),
@@ -229,8 +246,3 @@ class Effects:
             if not kept and (kind, child_name) not in needed:
                 with self._noting("WriteRefused"):
                     await self.writer.children.delete(service.owner, kind, child_name, child.uid)
-
-
-def revisions_in_use(in_force: Revision, instances: list[Instance]) -> set[str]:
-    """The names of the revisions from which pods may yet have to be made."""
-    return {in_force.name, *(record.revision for record in instances)}

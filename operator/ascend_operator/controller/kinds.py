@@ -15,6 +15,8 @@ from ascend_runtime.kube import resource_path
 REVISION_KIND: Final = "ControllerRevision"
 # What the operator does with every owned kind, and so what the chart must grant.
 VERBS: Final = ("get", "list", "watch", "create", "patch", "delete")
+# What reading an object of the wrong shape raises.
+MALFORMED: Final = (ArithmeticError, AttributeError, LookupError, TypeError, ValueError)
 
 
 class StoredRevision(NamedTuple):
@@ -52,6 +54,8 @@ def _revision(raw: Object) -> StoredRevision:
         stored = Revision.from_data(raw["metadata"]["name"], raw.get("data") or {})
     except UnknownFormatError as error:
         return StoredRevision(raw["revision"], error)
+    # Most of a revision is parsed only when it is needed, which is too late to set it aside.
+    _ = stored.identity().kv_layout
     return StoredRevision(raw["revision"], stored)
 
 

@@ -1,28 +1,26 @@
 """Brings one service a step closer to its spec: adopt, accept, decide, record, act."""
 
 import time
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 
-from ascend_operator.api.base import ROLE_KIND, Object
+from ascend_operator.api.base import Object
 from ascend_operator.api.site import Site
-from ascend_operator.api.status import Controls, Instance
-from ascend_operator.controller import acceptance
+from ascend_operator.api.status import Controls
+from ascend_operator.controller import acceptance, report
 from ascend_operator.controller.cache import Cache, Child
-from ascend_operator.controller.effects import WHOLE_SERVICE, Desired, Effects, revisions_in_use
+from ascend_operator.controller.desired import Desired, Recorded
+from ascend_operator.controller.effects import Effects
 from ascend_operator.controller.kinds import KINDS, REVISION_KIND, StoredRevision
 from ascend_operator.controller.lookups import Lookups, next_event_poll
 from ascend_operator.controller.model_cache import ModelCache
 from ascend_operator.controller.queue import Key
 from ascend_operator.controller.snapshot import ServiceSnapshot
 from ascend_operator.controller.writer import Writer
-from ascend_operator.controller.writes.children import is_as_applied
-from ascend_operator.lifecycle import conditions, downloads, events, recovery, rollout, scaling
-from ascend_operator.lifecycle.causes import Cause, refusal_reason
-from ascend_operator.lifecycle.conditions import Routing, Verdict
+from ascend_operator.lifecycle import conditions, events
+from ascend_operator.lifecycle.causes import Cause
+from ascend_operator.lifecycle.conditions import Verdict
 from ascend_operator.lifecycle.repair import RepairContext
-from ascend_operator.lifecycle.step import next_step
-from ascend_operator.plan import names
-from ascend_operator.render import objects
+from ascend_operator.lifecycle.step import Step, next_step
 from ascend_operator.render.revision import Revision
 from ascend_runtime import contract
 from ascend_runtime.kube import Kube
@@ -70,7 +68,7 @@ class Reconciler:
             return None
         if service.unreadable:
             verdict = Verdict("Unknown", "NewerFormat", str(service.unreadable))
-            await self._record(service, service.verdicts | _unaccepted(verdict), {})
+            await self._record(service, service.verdicts | report.unaccepted(verdict), {})
             return None
         if await self._is_being_restored(service, memory):
             return 1
@@ -85,12 +83,10 @@ class Reconciler:
         if outcome.verdict.reason == "Storing":
             return acceptance.RETRY_SECONDS
         delays = [next_event_poll(service.pods + service.deployment_pods, time.time())]
-        if in_force := outcome.accepted or acceptance.still_in_force(service):
-            desired = self._desired(service, *in_force)
-            delays += await self._serve(service, outcome.verdict, desired, effects, memory)
+        if in_force := outcome.accepted or acceptance.still_in_force(service, self._site):
+            delays += await self._serve(service, outcome.verdict, in_force, effects, memory)
         else:
-            verdicts = _unaccepted(outcome.verdict) | {"Ready": _without_revision(service, outcome)}
-            await self._record(service, verdicts, {})
+            await self._record(service, report.without_revision(service, outcome.verdict), {})
         for pod in service.pods:
             is_needed = pod.instance or pod.name in (outcome.inspection, *memory.download_pods)
             if not is_needed and pod.deadline is None:
@@ -124,90 +120,62 @@ class Reconciler:
         adoptable = {child.uid for raw in live if (child := Child.of("Pod", raw)).adoptable}
         return not adoptable <= {pod.uid for pod in service.pods}
 
-    def _desired(self, service: ServiceSnapshot, revision: Revision, controls: Controls) -> Desired:
-        scaled = {
-            role: found.detail.replicas
-            for role in revision.templates
-            if (found := service.get(ROLE_KIND, names.scalable_role(service.owner.name, role)))
-        }
-        instances = _instances(service)
-        asked = scaling.asked(controls, revision.templates, scaled, instances)
-        # An old instance cannot start again without its KV pool's master.
-        in_use = [service.revisions.get(record.revision) for record in instances]
-        master = next((r.kv_pool for r in (revision, *in_use) if r and r.kv_pool), None)
-        with_master = replace(revision, kv_pool=master)
-        rendered = objects.router(service.owner, with_master, self._site, controls.router_replicas)
-        outdated = [item for item in rendered if not is_as_applied(item, service.child_for(item))]
-        wanted = scaling.wanted(controls, asked)
-        return Desired(revision, controls, asked, wanted, rendered, outdated)
-
     async def _serve(
         self,
         service: ServiceSnapshot,
         accepted: Verdict,
-        desired: Desired,
+        in_force: tuple[Revision, Controls],
         effects: Effects,
         memory: _Memory,
     ) -> list[float]:
-        owner, revision, controls = service.owner, desired.revision, desired.controls
-        blockers = await self._lookups.placement_problems(service) | memory.refused
-        stored = {name: each.templates for name, each in service.revisions.items()}
-        records, deleted = recovery.with_revisions(_instances(service), service.engine_pods, stored)
+        """Decide on a step, record it and carry it out. Returns when to look again."""
+        recorded = Recorded.of(service)
+        desired = Desired.of(service, recorded, *in_force, self._site)
+        cache = ModelCache(service, recorded.instances, desired.goal)
+        step = await self._decide(service, recorded, desired, cache, memory)
 
-        def template_of(record: Instance) -> rollout.InstanceTemplate:
-            return stored.get(record.revision, {}).get(record.role) or deleted[record.name]
-
-        goal = rollout.Goal(
-            revision=revision.name,
-            hashes={role: template.hash for role, template in revision.templates.items()},
-            replicas=desired.wanted,
-            pairing=revision.templates["decode"].pairing,
-            rollout=controls.rollout,
+        routers = report.routing(service, desired, memory.refused)
+        verdicts = report.verdicts(
+            service, accepted, desired, step, recorded.template_of, routers, cache.records
         )
-        context = RepairContext(time.time(), controls.repair, self._cache.faults, owner.uid)
-        cache = ModelCache(service, records, goal)
-        held = await cache.advance(template_of, self._lookups, memory.refused)
-        memory.download_pods = tuple(cache.pod_names)
-        step = next_step(
-            records, service.last_epoch, service.engine_pods, held, template_of, blockers, context
-        )
-        instances, routing = step.instances, _routing(service, desired, memory)
-        ready = conditions.ready(instances, goal, template_of, routing, suspended=controls.suspend)
-        progress = conditions.progressing(instances, goal, template_of)
-        verdicts = {"Accepted": accepted, "Ready": ready, "Progressing": progress}
-        if cache.records:
-            verdicts |= downloads.verdicts(cache.records, ready, progress)
-        verdicts["RolledOut"] = conditions.rolled_out(accepted, verdicts["Progressing"], routing)
-        verdicts |= conditions.engines_guarded(service.engine_pods)
-        if revision.kv_pool:
-            master = service.get("Deployment", names.kv_pool(owner.name))
-            is_up = bool(master and master.detail.ready_replicas)
-            verdicts["KvPoolReady"] = conditions.kv_pool_ready(master_is_ready=is_up)
-        counts = {
-            role: f"{conditions.count(instances, role, 'Ready')}/{wanted}"
-            for role, wanted in goal.replicas.items()
-        }
-        changes = {
-            "revision": revision.name,
-            "controls": controls,
-            "url": f"http://{owner.name}.{owner.namespace}.svc:{revision.port}/v1",
-            "prefill": counts.get("prefill"),
-            "decode": counts["decode"],
-            "instances": instances,
-            "downloads": cache.records or None,
-            "last_epoch": step.last_epoch,
-        }
-        if not await self._record(service, verdicts, changes):
+        fields = report.fields(service, desired, step, cache.records)
+        fields["unaccepted_spec"] = None if accepted.status == "True" else service.hashed_spec
+        if not await self._record(service, verdicts, fields):
             return []
-        in_use = revisions_in_use(revision, instances)
+
+        in_use = desired.revisions_in_use(step.instances)
         memory.revisions = {name: each for name, each in service.stored.items() if name in in_use}
-        await effects.carry_out(step, desired, template_of)
+        await effects.carry_out(step, desired, recorded.template_of)
         for pod in cache.missing_pods(self._site):
             await effects.create_task_pod(pod)
         delays = [step.look_again_at - time.time()] if step.look_again_at else []
         delays += filter(None, [cache.look_again_in])
-        # In case something that we have written came and went unseen.
-        return delays + [acceptance.RETRY_SECONDS] * bool(step.to_start or desired.outdated)
+        if step.to_start or desired.outdated:
+            # Something that we have written may have come and gone unseen.
+            delays.append(acceptance.RETRY_SECONDS)
+        return [0] if effects.is_batch_full else delays
+
+    async def _decide(
+        self,
+        service: ServiceSnapshot,
+        recorded: Recorded,
+        desired: Desired,
+        cache: ModelCache,
+        memory: _Memory,
+    ) -> Step:
+        blockers = await self._lookups.placement_problems(service) | memory.refused
+        goal = await cache.advance(recorded.template_of, self._lookups, memory.refused)
+        memory.download_pods = tuple(cache.pod_names)
+        repair, faults = desired.controls.repair, self._cache.faults
+        return next_step(
+            recorded.instances,
+            service.last_epoch,
+            service.engine_pods,
+            goal,
+            recorded.template_of,
+            blockers,
+            RepairContext(time.time(), repair, faults, service.owner.uid),
+        )
 
     async def _note_refusals(
         self, service: ServiceSnapshot, refused: dict[str, Cause], memory: _Memory
@@ -223,7 +191,7 @@ class Reconciler:
         self, service: ServiceSnapshot, verdicts: dict[str, Verdict], changes: Object
     ) -> bool:
         """Write status if it changed, and tell of what did. False if the service is gone."""
-        before = service.status
+        before, verdicts = service.status, verdicts | report.malformed(service)
         stamped = conditions.stamped(verdicts, before.conditions, service.generation, time.time())
         after = before.model_copy(
             update={**changes, "conditions": stamped, "observed_generation": service.generation}
@@ -235,33 +203,3 @@ class Reconciler:
         for event in events.between(before, after):
             await self._writer.service.event(service.owner, event)
         return True
-
-
-def _instances(service: ServiceSnapshot) -> list[Instance]:
-    if service.status.revision:
-        return service.status.instances
-    return recovery.instances_of(service.engine_pods, time.time())
-
-
-def _unaccepted(accepted: Verdict) -> dict[str, Verdict]:
-    return {"Accepted": accepted, "RolledOut": conditions.not_accepted(accepted)}
-
-
-def _without_revision(service: ServiceSnapshot, outcome: acceptance.Outcome) -> Verdict:
-    """Pods whose revision is gone go on serving, while it is built again."""
-    waiting = conditions.not_accepted(outcome.verdict)
-    return waiting._replace(status="Unknown") if service.engine_pods else waiting
-
-
-def _routing(service: ServiceSnapshot, desired: Desired, memory: _Memory) -> Routing:
-    deployments = service.details("Deployment")
-    awaited = [f"{item['kind']} {item['metadata']['name']}" for item in desired.outdated]
-    awaited += [f"Deployment {name}" for name, state in deployments.items() if not state.complete]
-    failure = next((state.failure for state in deployments.values() if state.failure), None)
-    return Routing(
-        pods=service.deployment_pods,
-        exposed=service.get("Service", service.owner.name) is not None,
-        awaited=awaited[0] if awaited else None,
-        refusal=memory.refused.get(WHOLE_SERVICE),
-        pods_refused=Cause(refusal_reason(failure, "RouterBlocked"), failure) if failure else None,
-    )

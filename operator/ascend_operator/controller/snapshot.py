@@ -8,6 +8,7 @@ from ascend_operator.controller.cache import Child
 from ascend_operator.controller.kinds import REVISION_KIND, StoredRevision
 from ascend_operator.lifecycle.conditions import Verdict
 from ascend_operator.lifecycle.observed import Pod
+from ascend_operator.plan import identity, names
 from ascend_operator.render.objects import Owner
 from ascend_operator.render.revision import Revision, UnknownFormatError
 
@@ -30,6 +31,12 @@ class ServiceSnapshot:
         self.owner = Owner(metadata["name"], metadata["namespace"], metadata["uid"], labels)
         self.generation: int = metadata["generation"]
         self.status = Status.model_validate(raw.get("status", {}))
+        self.malformed = {
+            key: child.problem
+            for key, child in labelled.items()
+            if child.problem and child.owner in ("", self.owner.uid)
+        }
+        labelled = {key: child for key, child in labelled.items() if not child.problem}
         self.children = {
             key: child
             for key, child in labelled.items()
@@ -59,7 +66,13 @@ class ServiceSnapshot:
     @property
     def verdicts(self) -> dict[str, Verdict]:
         """The conditions as status has them, by type."""
-        return {c.type: Verdict(c.status, c.reason, c.message) for c in self.status.conditions}
+        lasting = (c for c in self.status.conditions if c.type != "ObjectsReadable")
+        return {c.type: Verdict(c.status, c.reason, c.message) for c in lasting}
+
+    @property
+    def hashed_spec(self) -> str:
+        """A hash of the latest spec as it is written, without the fields that change no pod."""
+        return names.digest(identity.without_controls(self.raw["spec"]))
 
     @property
     def accepted(self) -> Verdict:
@@ -70,6 +83,14 @@ class ServiceSnapshot:
     def engine_pods(self) -> list[Pod]:
         """The pods of its instances."""
         return [pod for pod in self.pods if pod.instance]
+
+    @property
+    def late_pods(self) -> list[Pod]:
+        """Engine pods without an owner, though status exists: a slow restore brings them."""
+        if not self.status.revision:
+            return []
+        running = (pod for pod in self.engine_pods if pod.deadline is None)
+        return [pod for pod in running if self.children["Pod", pod.name].adoptable]
 
     @property
     def running_revision(self) -> Revision | None:

@@ -9,7 +9,7 @@ from typing import NoReturn
 
 from ascend_operator.api.base import Object
 from ascend_operator.controller.cache import Cache
-from ascend_operator.controller.kinds import KINDS
+from ascend_operator.controller.kinds import KINDS, MALFORMED
 from ascend_operator.lifecycle import devices
 from ascend_runtime import contract
 from ascend_runtime.kube import ApiError, Kube, path_of
@@ -71,7 +71,7 @@ async def device_reports(
         if name.startswith(devices.REPORT_PREFIX):
             try:
                 faults = [] if deleted else devices.faults_in(raw)
-            except ValueError as error:
+            except MALFORMED as error:
                 return log.warning("The device report %s cannot be read: %s", name, error)
             cache.see_faults(name.removeprefix(devices.REPORT_PREFIX), faults)
 

@@ -1,12 +1,14 @@
 """What status says: the conditions, each with its real cause."""
 
+from collections import Counter
 from datetime import UTC, datetime
 from typing import Literal, NamedTuple
 
 from ascend_operator.api.status import Condition, Instance
-from ascend_operator.lifecycle import rollout
+from ascend_operator.lifecycle import pace, rollout, room
 from ascend_operator.lifecycle.causes import Cause
 from ascend_operator.lifecycle.observed import Pod
+from ascend_operator.lifecycle.scaling import staying
 
 
 class Verdict(NamedTuple):
@@ -100,23 +102,56 @@ def ready(
     return Verdict("False", "Starting", f"Waiting for {awaited} to be ready")
 
 
+def _awaits_room(record: Instance, instances: list[Instance], goal: rollout.Goal) -> bool:
+    """Whether a new instance lacks only the room that the rollout is about to make."""
+    if not room.lacks_room(record):
+        return False
+    is_beside = len(staying(instances, record.role)) > goal.replicas[record.role]
+    is_freeing = any(other.phase == "Draining" for other in instances)
+    was_made = record.role in goal.trial.in_place
+    return is_freeing or was_made or (is_beside and pace.may_go_in_place(goal, record.role))
+
+
+def _holds_canary(
+    instances: list[Instance], goal: rollout.Goal, template_of: rollout.TemplateOf
+) -> bool:
+    if not any(pace.canary_size(goal, role) for role in goal.replicas):
+        return False
+    ready = Counter((r.role, goal.is_met_by(r, template_of)) for r in instances)
+    return all(record.phase == "Ready" for record in instances) and all(
+        (ready[role, True], ready[role, False]) == (limits.most_new, limits.fewest_old)
+        for role, limits in pace.of(instances, goal, template_of).items()
+    )
+
+
 def progressing(
     instances: list[Instance], goal: rollout.Goal, template_of: rollout.TemplateOf
 ) -> Verdict:
     """The Progressing condition, which holds while instances are changing without trouble."""
     current = [record for record in instances if goal.is_met_by(record, template_of)]
-    trouble = _trouble(current)
+    outdated = len(instances) - len(current)
+    # Once the rollout has made room, only a lasting lack of it is trouble, and reverts it.
+    is_changing = outdated or any(pace.can_go_back(goal, role) for role in goal.replicas)
+    trouble = _trouble(
+        [r for r in current if not (is_changing and _awaits_room(r, instances, goal))]
+    )
     undeletable = (
         f"{r.name}: {r.message}" for r in instances if r.phase == "Draining" and r.message
     )
     if stuck := next(undeletable, None):
         return Verdict("False", "Stalled", stuck)
-    if outdated := len(instances) - len(current):
+    if goal.served and goal.trial.reverted_at is not None:
+        why = "; ".join(goal.trial.failures.values())
+        back = f"Revision {goal.revision} failed, so {goal.served.revision} was brought back"
+        return Verdict("False", "Stalled", f"{back}: {why}")
+    if outdated:
         left = f"{outdated} instances still run an earlier revision"
         if goal.rollout.paused:
             return Verdict("False", "Paused", left)
         if trouble:
             return Verdict("False", "Stalled", f"{left}, held up by the new instance {trouble[1]}")
+        if _holds_canary(instances, goal, template_of):
+            return Verdict("False", "Canary", f"{left}, until spec.rollout.canary is removed")
         return Verdict("True", "RollingOut", left)
     wanted = sum(goal.replicas.values())
     if len(instances) == wanted and all(record.phase == "Ready" for record in instances):

@@ -49,6 +49,9 @@ def between(before: Status, after: Status) -> Iterator[Event]:
     """What has happened from one status to the next."""
     if after.revision != before.revision:
         yield Event("Accepted", f"Revision {after.revision} is in force")
+    if after.trial and after.trial.reverted_at and not (before.trial and before.trial.reverted_at):
+        why = "; ".join(after.trial.failures.values())
+        yield Event("RolledBack", f"Back on revision {after.served_revision}: {why}", warning=True)
     for condition in after.conditions:
         yield from _of_condition(before.condition(condition.type), condition, after.url)
     earlier = {record.name: record for record in before.instances}

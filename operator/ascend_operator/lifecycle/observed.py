@@ -11,6 +11,7 @@ from ascend_runtime import contract
 __all__ = ["Pod", "last_warnings", "one_line", "pod"]
 
 _HELD_DEVICES = "huawei.com/AscendReal"
+_MOST_DIGITS = 9
 _ROUTINE_WAITS = ("ContainerCreating", "PodInitializing")
 _IMAGE_WAITS = ("ErrImagePull", "ErrImageNeverPull", "ImagePullBackOff", "InvalidImageName")
 # The pod's name says enough of these.
@@ -19,8 +20,8 @@ _OWN_CONTAINERS = ("engine", "inspect", "router", contract.MODEL_CACHE_CONTAINER
 _DEVICE_IS_FULL = "NPU out of memory"
 _NEEDS_VOLCANO = (
     "With volcanoType=true, MindCluster's default, the device plugin gives part of a node only to "
-    "pods that Volcano placed. Set the Helm value scheduler=volcano, then delete and apply the "
-    "service; or run the plugin with -volcanoType=false."
+    "pods that Volcano placed. Set the Helm value scheduler=volcano, then run aisctl restart "
+    "on the service; or run the plugin with -volcanoType=false."
 )
 
 
@@ -79,7 +80,8 @@ def _seconds(timestamp: str | None) -> float:
 
 
 def _number(text: str) -> int:
-    return int(text) if text.isdecimal() else 0
+    """0 for anything that the operator could not have written."""
+    return int(text) if text.isdecimal() and len(text) <= _MOST_DIGITS else 0
 
 
 def _in_container(container: Object, cause: Cause) -> Cause:
@@ -180,6 +182,9 @@ def pod(raw: Object) -> Pod:
     if status.get("phase") in ("Failed", "Succeeded"):
         ending = ending or Cause("InstanceFailed", "it ended")
         ending = _why_node_ended_it(status, spec) if status.get("message") else ending
+    disruption = conditions.get("DisruptionTarget", {})
+    if disruption.get("reason") == "DeletionByPodGC" and spec.get("nodeName") and not ended:
+        ending = Cause("NodeLost", f"its node {spec['nodeName']} was deleted or is out of service")
     starts = [_seconds(c.get("state", {}).get("running", {}).get("startedAt")) for c in main]
     gates = (c.get("state", {}) for c in initial if c.get("name") == contract.AWAIT_MODEL_CONTAINER)
     gate: Object = next(gates, {})
@@ -196,7 +201,7 @@ def pod(raw: Object) -> Pod:
         ready=conditions.get("Ready", {}).get("status") == "True",
         succeeded=bool(ended) and not any(state.get("exitCode") for _, state in ended),
         deadline=_seconds(metadata.get("deletionTimestamp")) or None,
-        evicted=conditions.get("DisruptionTarget", {}).get("status") == "True",
+        evicted=disruption.get("status") == "True",
         unschedulable=unschedulable,
         trouble=trouble.message if trouble else None,
         trouble_reason=trouble.reason if trouble else "PodBlocked",

@@ -28,6 +28,37 @@ def instances_of(pods: list[Pod], now: float) -> list[Instance]:
     return list(found.values())
 
 
+def with_late_pods(records: list[Instance], late: list[Pod], now: float) -> list[Instance]:
+    """Add the instances of pods that a restore brought after status was rebuilt.
+
+    Such an instance also takes the place of one that was started in its stead and has not served.
+    """
+    found, restored = {record.name: record for record in records}, pods_by_start(late)
+    for record in instances_of(late, now):
+        known = found.get(record.name)
+        if known is None or not (known.has_served or restored[known.name, known.epoch]):
+            found[record.name] = record
+    return list(found.values())
+
+
+def restored_count(role: str, pods: list[Pod], late: list[Pod]) -> int:
+    """How many instances a role had at least, going by those that are like its late ones."""
+    templates = {pod.template for pod in late if pod.role == role}
+    return len({p.instance for p in pods if p.template in templates and p.deadline is None})
+
+
+def last_served(records: list[Instance], stored: StoredTemplates) -> str | None:
+    """The latest revision whose every template has served, where status names none."""
+    served = {
+        template.hash
+        for record in records
+        if (record.has_served or record.phase in ("Ready", "Unready"))
+        and (template := stored.get(record.revision, {}).get(record.role))
+    }
+    whole = [name for name, held in stored.items() if {t.hash for t in held.values()} <= served]
+    return whole[-1] if whole else None
+
+
 def with_revisions(
     records: list[Instance], pods: list[Pod], stored: StoredTemplates
 ) -> tuple[list[Instance], dict[str, DeletedTemplate]]:

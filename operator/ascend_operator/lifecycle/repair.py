@@ -188,6 +188,8 @@ def _after_device_fault(
 
 
 def _lost_pod(record: Instance, pods: list[Pod], size: int) -> Cause | None:
+    if orphaned := next((pod for pod in pods if pod.ending_reason == "NodeLost"), None):
+        return Cause("NodeLost", f"{orphaned.name}: {orphaned.ending}")
     if leaving := next((pod for pod in pods if pod.deadline is not None), None):
         how = "evicted" if leaving.evicted else "deleted"
         return Cause("PodDeleted", f"pod {leaving.name} was {how}")

@@ -19,7 +19,7 @@ def asked(
 ) -> dict[str, int]:
     """The count that is asked of each role, before any bound.
 
-    The manifest's count wins over the one in `scaled`, which is the AscendInferenceRole's.
+    The manifest's count wins over the one in `scaled`, which is the AscendInferenceRole's, or was.
     Without either, a role stays as large as it is, and a new one has one instance.
     """
     return {

@@ -2,10 +2,10 @@
 
 from collections import defaultdict
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
-from ascend_operator.api.status import Instance
-from ascend_operator.lifecycle import repair, rollout
+from ascend_operator.api.status import Instance, Trial
+from ascend_operator.lifecycle import pace, repair, rollout, room, trial
 from ascend_operator.lifecycle.causes import Cause
 from ascend_operator.lifecycle.observed import Pod
 
@@ -16,6 +16,8 @@ class Step:
 
     instances: list[Instance]
     last_epoch: int
+    trial: Trial
+    served_revision: str | None
     # Instances that still lack pods.
     to_start: list[Instance]
     # With a grace period, where it is not the pod's own.
@@ -51,6 +53,9 @@ def next_step(
     def lacks_pods(record: Instance) -> bool:
         return record.phase == "Starting" and len(own(record)) < template_of(record).size
 
+    def is_on_trial(record: Instance) -> bool:
+        return pace.is_new(record, goal, template_of)
+
     def drained(records: list[Instance], victims: list[Instance]) -> list[Instance]:
         names = {record.name for record in victims}
         return [
@@ -83,13 +88,33 @@ def next_step(
         and (record.phase in ("Restarting", "Waiting") or lacks_pods(record))
     ]
     instances = drained(instances, cannot_return)
-    instances = drained(instances, rollout.to_drain(instances, goal, template_of))
+    if len(instances) < len(records):
+        # The scheduler has yet to hand on the devices that have just been freed.
+        instances = [
+            record.model_copy(update={"since": int(now)})
+            if record.phase == "Starting" and room.lacks_room(record)
+            else record
+            for record in instances
+        ]
+    goal = replace(goal, trial=(before := trial.continued(goal)))
+    goal = replace(goal, trial=trial.advance(instances, goal, template_of, context))
+    # An instance that found no room must hold no part of it while an old one drains.
+    withdrawn = [
+        record
+        for record in instances
+        if record.role in goal.trial.in_place.keys() - before.in_place.keys()
+        and goal.is_met_by(record, template_of)
+        and room.lacks_room(record)
+    ]
+    instances = drained(instances, withdrawn)
+    paces = pace.of(instances, goal, template_of)
+    instances = drained(instances, rollout.to_drain(instances, goal, paces, template_of))
     for index, record in enumerate(instances):
         is_due = record.phase == "Waiting" and now >= record.since + record.delay_seconds
         if is_due and template_of(record).hash not in goal.uncached:
             last_epoch += 1
             instances[index] = repair.start_again(record, last_epoch, context)
-    for role, index, revision in rollout.to_add(instances, goal, template_of):
+    for role, index, revision in rollout.to_add(instances, goal, paces, template_of):
         last_epoch += 1
         fields = {"role": role, "index": index, "epoch": last_epoch, "revision": revision}
         instances.append(Instance.model_validate({**fields, "since": int(now)}))
@@ -104,11 +129,20 @@ def next_step(
         ):
             broken = owner is not None and owner.phase == "Restarting" and owner.delay_seconds > 0
             to_delete.append((pod, repair.FAILURE_GRACE_SECONDS if broken else None))
-    moments = (at for record in instances for at in repair.deadlines(record, own(record), context))
+    moments = [at for record in instances for at in repair.deadlines(record, own(record), context)]
+    moments += trial.deadlines(instances, goal, context)
+    served_revision = goal.served.revision if goal.served else None
+    if trial.is_complete(instances, goal, template_of):
+        served_revision = goal.revision
+        if all(goal.is_met_by(record, template_of) for record in instances):
+            goal = replace(goal, trial=Trial())
     return Step(
         instances=instances,
         last_epoch=last_epoch,
-        to_start=[record for record in instances if lacks_pods(record)],
+        trial=goal.trial,
+        served_revision=served_revision,
+        # Schedulers place older pods first.
+        to_start=sorted(filter(lacks_pods, instances), key=is_on_trial),
         to_delete=to_delete,
         failed=failed,
         look_again_at=min((at for at in moments if at > now), default=None),

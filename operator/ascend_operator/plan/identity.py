@@ -41,6 +41,19 @@ def controls(spec: Spec) -> Controls:
     )
 
 
+def without_controls(raw_spec: Object) -> Object:
+    """A spec as it is written, less its `CONTROL_FIELDS`."""
+
+    def kept(fields: Object, path: str) -> Object:
+        return {
+            key: kept(value, f"{path}.{key}") if path == "spec" and type(value) is dict else value
+            for key, value in fields.items()
+            if f"{path}.{key}" not in CONTROL_FIELDS
+        }
+
+    return kept(raw_spec, "spec")
+
+
 def _non_default(model: Model, *ignored: str) -> Object:
     return model.model_dump(mode="json", exclude_defaults=True, exclude=set(ignored))
 

@@ -66,6 +66,8 @@ class Revision:
     kv_pool: Object | None = None
     # The image that spec.runtime.release chose in place of the default.
     release_image: str | None = None
+    # JSON of its spec, without defaults and the fields that change no pod. 0.1.0 stored none.
+    spec: bytes | None = None
 
     def identity(self) -> Identity:
         """What it was made from, to compare an edit with."""
@@ -99,6 +101,7 @@ class Revision:
             **({} if self.profile == FIRST_RELEASE else {"engineProfile": self.profile}),
             **({"waive": list(self.waive)} if self.waive else {}),
             **({"kvPool": self.kv_pool} if self.kv_pool else {}),
+            **({"spec": orjson.loads(self.spec)} if self.spec else {}),
             "port": self.port,
             "front": {"hash": self.router_hash, **orjson.loads(self.router_body)},
             "roles": {
@@ -149,6 +152,7 @@ class Revision:
             router_body=body(data["front"]),
             waive=tuple(data.get("waive", ())),
             kv_pool=data.get("kvPool"),
+            spec=orjson.dumps(data["spec"]) if "spec" in data else None,
         )
 
 
@@ -232,6 +236,7 @@ def build(
     )
     by_release = not spec.runtime.image and service.image != service.default_image.reference
     router_part = {"meaning": asked.router, "objects": objects}
+    written = identity.without_controls(spec.model_dump(mode="json", exclude_defaults=True))
     return Revision(
         name=name_for(service),
         model_files=names.digest(identity.model_files(spec)),
@@ -246,4 +251,5 @@ def build(
         waive=tuple(sorted(set(spec.waive))),
         kv_pool=kv_pool.master_pod(service),
         release_image=service.image if by_release else None,
+        spec=orjson.dumps({key: part for key, part in written.items() if part or key != "router"}),
     )

@@ -9,7 +9,7 @@ from ascend_operator.admission.review import review
 from ascend_operator.api.site import Site
 from ascend_operator.facts.model import ModelSlim
 from tests.unit.admission.builders import judge, rules, spec
-from tests.unit.plan import rendering, services
+from tests.unit.plan import rendering
 
 DENSE, MOE, LITE = "Qwen3-8B", "Qwen3-30B-A3B", "DeepSeek-V2-Lite"
 HYBRID, VISION, BIG = "Qwen3.5-35B-A3B", "Qwen2.5-VL-7B-Instruct", "DeepSeek-R1-W8A8"
@@ -589,7 +589,7 @@ BROKEN = [
     ),
     ("sampler-support", "runtime.sampler", "accelerator: A5, runtime: {sampler: AscendC}"),
     ("never-run-on-hardware", "runtime.sampler", "runtime: {sampler: AscendC}"),
-    ("rollout-stuck", "rollout", "rollout: {maxUnavailable: 0}"),
+    ("rollout-stuck", "rollout", "rollout: {maxSurge: 0, maxUnavailable: 0}"),
     (
         "router-buffer",
         "router.limits.maxBufferedBytes",
@@ -676,7 +676,7 @@ def test_a_sound_spec_passes_and_renders(case):
     assert rendering.pods(verdict.spec)
 
 
-TESTED_APART = {"service-name", "no-weights", "rollout-gap", "model-unpinned"}
+TESTED_APART = {"service-name", "no-weights", "model-unpinned"}
 
 
 def test_every_rule_is_tested_and_documented_once():
@@ -722,19 +722,6 @@ def test_modelslim_weights_need_their_description():
     quantised = "model: {quantization: ascend}"
     assert rules(judge(quantised, has_weights=True).errors) == {"quantization-mismatch"}
     assert judge(quantised, has_weights=True, model_slim=ModelSlim()).accepted
-
-
-def test_only_an_edit_that_stops_the_service_is_warned_of_that():
-    def warned(running, edit):
-        identity = judge(running).service.identity
-        return rules(review("test", spec(edit), services.SITE, None, identity).warnings)
-
-    seeded = args("--seed=1")
-    assert not judge("").findings
-    assert warned("", seeded) == {"rollout-gap"}
-    assert not warned("", "router: {replicas: 2}")
-    assert not warned("", f"{seeded}, rollout: {{maxSurge: 1}}")
-    assert not warned("prefill: {}", "prefill: {}, " + args("--seed=1", more="replicas: 2"))
 
 
 def test_all_findings_come_at_once_even_beside_schema_faults():

@@ -36,6 +36,8 @@ class Rig:
     def __init__(self, spec=SPEC):
         self.objects, self.writes, self.reads, self.events = {}, [], [], []
         self.nodes, self.refusals, self.lagging = [], {}, False
+        # How the inspection differs from the model's own facts, and why it fails, if it does.
+        self.facts, self.unreadable = {}, None
         # No watch shows these, so they are kept apart.
         self.secrets = {}
         self._numbers = itertools.count(2)
@@ -99,9 +101,13 @@ class Rig:
             "conditions": [{"type": "Ready", "status": "True"}],
             "containerStatuses": [{"state": {"running": {"startedAt": "2026-01-01T00:00:00Z"}}}],
         }
+        if pod["spec"]["containers"][0]["image"].startswith("no-such-image"):
+            pod["status"] = {"containerStatuses": [{"state": {"terminated": {"exitCode": 1}}}]}
         if "-inspect-" in path:
-            facts = facts_for(self.objects[SERVICE_PATH]["spec"]).model_dump_json()
-            ended = {"terminated": {"exitCode": 0, "message": facts}}
+            ended = {"terminated": {"exitCode": 1, "message": self.unreadable}}
+            if not self.unreadable:
+                facts = facts_for(self.objects[SERVICE_PATH]["spec"]).model_copy(update=self.facts)
+                ended = {"terminated": {"exitCode": 0, "message": facts.model_dump_json()}}
             pod["status"] = {"containerStatuses": [{"state": ended}]}
         self.store(path, pod)
 

@@ -220,7 +220,7 @@ async def test_fault_reaches_a_whole_node_pod_whose_devices_are_not_named(device
 
 
 async def test_nodes_are_judged_once_for_a_template_however_many_instances_wait(monkeypatch):
-    rig = Rig(SPEC | {"decode": {"replicas": 40}})
+    rig = Rig(SPEC | {"decode": {"replicas": 30}})
     await rig.settle()
     unschedulable = {"conditions": [{"type": "PodScheduled", "status": "False"}]}
     for path in rig.of_kind("Pod"):

@@ -31,10 +31,6 @@ def edited_world(pick):
     return world, [role for role in hashes if hashes[role] != world.template(role, FIRST).hash]
 
 
-def can_keep_serving(world, changed):
-    return all(world.replicas[role] + world.rollout.max_surge > 1 for role in changed)
-
-
 def assert_within_limits(world):
     for role, replicas in world.replicas.items():
         assert world.serving(role) >= max(1, replicas - world.rollout.max_unavailable)
@@ -49,9 +45,8 @@ def test_any_rollout_keeps_its_budgets_and_its_path_and_ends(seed):
         world.tick(lambda: pick.random() < 0.4)
         for role, replicas in world.replicas.items():
             starts = {pod.epoch for pod in world.pods.values() if pod.role == role}
-            assert len(starts) <= replicas + world.rollout.max_surge
-        if can_keep_serving(world, changed):
-            assert_within_limits(world)
+            assert len(starts) <= max(2, replicas + world.rollout.max_surge)
+        assert_within_limits(world)
         if world.progress() == "Complete":
             break
     assert world.progress() == "Complete"
@@ -73,8 +68,7 @@ def test_no_fault_during_a_stalled_rollout_costs_an_instance(seed):
         world.now += 300
         world.settle(5)
     assert world.progress() == "Stalled"
-    if can_keep_serving(world, changed):
-        assert_within_limits(world)
+    assert_within_limits(world)
     world.revision = pick.choice([FIRST, "p3 d3 k1", "p3 d3 k3"])
     world.settle(40)
     assert world.progress() == "Complete"
@@ -83,7 +77,7 @@ def test_no_fault_during_a_stalled_rollout_costs_an_instance(seed):
 @pytest.mark.parametrize("fault", FAULTS)
 @pytest.mark.parametrize("instance", ["prefill-0", "decode-0"])
 def test_last_old_instance_comes_back_on_the_revision_that_works(instance, fault):
-    world = World()
+    world = World(1, 1)
     world.revision, world.broken = "p1 d1 k2", {"p1k2", "d1k2"}
     world.settle()
     FAULTS[fault](world, world.pod_of(instance))
@@ -140,7 +134,7 @@ def test_revision_that_no_longer_works_gives_way_once_its_correction_is_ready(op
 
 
 def test_failed_instance_is_replaced_at_once():
-    world = World(decode=3, repair=Repair(max_restarts=0))
+    world = World(decode=3, repair=Repair(max_restarts=0), max_surge=0, max_unavailable=2)
     for instance in ("decode-0", "decode-1"):
         FAULTS["crashed"](world, world.pod_of(instance))
     world.settle()
@@ -180,7 +174,7 @@ def test_rollout_ends_while_the_other_role_is_scaled_to_zero(revision):
 
 
 def test_instances_of_a_deleted_revision_serve_until_they_are_replaced_or_fail():
-    world = World(None, 3)
+    world = World(None, 3, max_surge=0)
     world.deleted, world.revision, world.broken = {world.revision}, "p1 bad -", {"bad-"}
     world.settle()
     assert world.ready("decode") == 2
@@ -199,7 +193,7 @@ def test_revision_that_never_becomes_ready_stops_and_its_correction_rolls_at_onc
     world = World(decode=3)
     world.revision, world.broken = "p1 bad k1", {"badk1"}
     world.settle(600)
-    assert (world.ready("decode"), world.progress()) == (2, "Stalled")
+    assert (world.ready("decode"), world.progress()) == (3, "Stalled")
     world.revision = "p1 d2 k1"
     world.reconcile()
     assert [r.revision for r in world.records if r.phase == "Draining"] == ["p1 bad k1"]

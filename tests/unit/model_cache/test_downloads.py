@@ -36,7 +36,7 @@ def test_during_a_download_the_old_revision_stays_and_scales(node):
     assert [(r.key, r.node, r.phase) for r in records][1:] == [("new", node, "Pending")]
     assert (step.to_delete, [record.revision for record in step.to_start]) == ([], ["p1 d1 -"])
     _, step = advance(world, [complete("old", node), complete("new", node)], per_node=bool(node))
-    assert [record.revision for record in step.to_start] == ["p1 d2 -"]
+    assert [record.revision for record in step.to_start] == ["p1 d1 -", "p1 d2 -"]
 
 
 def test_an_instance_that_finds_its_claim_empty_waits_without_devices():

@@ -7,22 +7,11 @@ from ascend_operator.api.spec import MAX_REPLICAS, Spec
 from ascend_operator.plan.resolved import ResolvedService
 
 ROLLOUT_STUCK = Rule("rollout-stuck", "`maxSurge` or `maxUnavailable` is above 0.")
-ROLLOUT_GAP = Rule(
-    "rollout-gap", "A role that an edit replaces has a second instance, or may surge.", "warning"
-)
 NO_PATH = Rule("no-serving-path", "No role is fixed at 0 replicas while others run.", "warning")
 SCALING = Rule("scaling-bounds", "`scaling` has a prefill role, and some replica counts meet it.")
 BUFFER = Rule("router-buffer", "`maxBufferedBytes` holds one body of `maxBodyBytes`.")
 
 _ROUNDING = 1e-9
-
-
-def _replaced(service: ResolvedService) -> list[str]:
-    """The roles whose running instances this spec would replace."""
-    if service.running is None:
-        return []
-    old, new = service.running.roles, service.identity.roles
-    return [role for role in new if role in old and old[role] != new[role]]
 
 
 def _rollout(service: ResolvedService) -> Findings:
@@ -40,15 +29,6 @@ def _rollout(service: ResolvedService) -> Findings:
                 f"With no {name} instance nothing is served, yet the other role holds devices."
             )
             yield NO_PATH.at(f"spec.{name}.replicas", message, "Raise it, or set spec.suspend.")
-    elif rollout.max_surge == 0 and (
-        lone := [n for n in _replaced(service) if counts[n] in (None, 1)]
-    ):
-        yield ROLLOUT_GAP.at(
-            "spec.rollout",
-            f"While there is one {' and one '.join(lone)} instance and no surge, this change stops "
-            "the service until the new pods are ready.",
-            "Run 2 replicas of each role, or set maxSurge to 1 if devices are spare.",
-        )
 
 
 def _scaling(spec: Spec) -> Findings:

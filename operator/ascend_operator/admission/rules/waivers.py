@@ -7,7 +7,10 @@ from ascend_operator.admission.findings import Findings, Rule, correction, quote
 WAIVER = Rule("waiver", "`waive` lists only rules that can be waived.")
 
 # Rules that no longer exist, and that stored manifests may still list.
-_RETIRED = ("ffn-window",)
+_RETIRED = (
+    "ffn-window",
+    "rollout-gap",
+)
 
 
 def check_ids(waived: list[str], rules: Mapping[str, Rule]) -> Findings:

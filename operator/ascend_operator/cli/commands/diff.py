@@ -3,7 +3,9 @@
 import argparse
 import contextlib
 import copy
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from typing import Any
 
 from ascend_operator.admission import edits
 from ascend_operator.api.base import API_VERSION, SERVICE_KIND, Object
@@ -14,6 +16,7 @@ from ascend_operator.cli.errors import CommandError
 from ascend_operator.cli.manifests import reading
 from ascend_operator.lifecycle import scaling
 from ascend_operator.plan import identity
+from ascend_operator.plan.identity import Identity
 from ascend_operator.render.revision import Revision
 from ascend_runtime.kube import ApiError, Kube, path_of
 
@@ -23,20 +26,41 @@ def _fields(old: Object, new: Object) -> str:
 
 
 def _gap_warning(roles: list[str]) -> str:
-    """Say that replacing the only instance of these roles interrupts the service."""
+    """Say that replacing the only instance of these roles may interrupt the service."""
     return (
-        f"the service stops until the new pods are ready, as {' and '.join(roles)} would have "
-        "no other instance: run 2 replicas, or set spec.rollout.maxSurge to 1 if devices are spare"
+        f"if no devices are free for a second {' and '.join(roles)} instance, the service stops "
+        "until the new pods are ready; spec.rollout.maxSurge: 1 waits for devices instead"
     )
 
 
 def changes(name: str, spec: Spec, status: Status, revision: Revision) -> Iterator[str]:
     """Say, part by part, what going from the revision in force to this spec does."""
     running = revision.identity()
-    asked = running.edited(name, spec)
+    counts = Counter(record.role for record in status.instances)
+    return _changes(spec, status, running, running.edited(name, spec), counts)
+
+
+def going_back(
+    name: str, spec: Spec, status: Status, target: Revision, stored: dict[str, Revision]
+) -> Iterator[str]:
+    """The same for a spec with the engines of `target`, which some instances may still run."""
+    running = stored.get(status.revision or "", target).identity()
+    wanted = {template.hash for template in target.templates.values()}
+    counts = Counter(
+        record.role
+        for record in status.instances
+        if record.revision not in stored
+        or stored[record.revision].templates[record.role].hash not in wanted
+    )
+    return _changes(spec, status, running, target.identity().edited(name, spec), counts)
+
+
+def _changes(
+    spec: Spec, status: Status, running: Identity, asked: Identity, replaced: Mapping[Any, int]
+) -> Iterator[str]:
     replicas, alone = scaling.pinned(identity.controls(spec)), []
     for role in running.roles | asked.roles:
-        count = sum(record.role == role for record in status.instances)
+        count = replaced[role]
         if role not in asked.roles:
             yield f"{role}: removed, draining {count} instances"
         elif role not in running.roles:
@@ -47,9 +71,12 @@ def changes(name: str, spec: Spec, status: Status, revision: Revision) -> Iterat
             yield f"{role}: {count} instances replaced, as the other role's KV cache changes"
         else:
             continue
-        if count and role in asked.roles and (replicas[role] or count) == 1:
+        is_only = count == 1 == sum(record.role == role for record in status.instances)
+        if is_only and role in asked.roles and replicas[role] in (None, 1):
             alone.append(role)
-    if alone and not (spec.rollout.max_surge or spec.rollout.paused or spec.suspend):
+    rollout = spec.rollout
+    keeps_serving = rollout.max_surge or rollout.canary or not rollout.max_unavailable
+    if alone and not (keeps_serving or rollout.paused or spec.suspend):
         yield _gap_warning(alone)
     if fields := _fields(running.router, asked.router):
         yield f"router: updated, for {fields}"

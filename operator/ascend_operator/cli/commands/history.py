@@ -4,19 +4,19 @@ import argparse
 import time
 from dataclasses import dataclass
 from datetime import datetime
-from typing import Final
 
 from ascend_operator.api.base import Object
 from ascend_operator.cli import terminal
 from ascend_operator.cli.commands import status
 from ascend_operator.cli.errors import CommandError
 from ascend_operator.cli.manifests import drafts, stored_spec
+from ascend_operator.controller.cache import CHANGE_CAUSE, Child
+from ascend_operator.controller.kinds import REVISION_KIND
 from ascend_operator.plan import identity
 from ascend_operator.render.revision import Revision, UnknownFormatError
 from ascend_runtime import contract
 from ascend_runtime.kube import Kube, path_of
 
-CHANGE_CAUSE: Final = "kubernetes.io/change-cause"
 _MOST_FIELDS = 4
 
 
@@ -30,20 +30,22 @@ class Entry:
     cause: str | None
 
 
-async def entries(kube: Kube, namespace: str, service: str) -> list[Entry]:
-    """List a service's revisions, oldest first."""
-    path = path_of("apps/v1", "ControllerRevision", namespace)
+async def entries(kube: Kube, service: Object) -> list[Entry]:
+    """List a service's revisions, oldest first. Other controllers' may carry its label too."""
+    name, uid = service["metadata"]["name"], service["metadata"]["uid"]
+    path = path_of("apps/v1", "ControllerRevision", service["metadata"]["namespace"])
     found = []
-    for item in await kube.items(path, labelSelector=f"{contract.SERVICE_LABEL}={service}"):
+    for item in await kube.items(path, labelSelector=f"{contract.SERVICE_LABEL}={name}"):
         metadata = item["metadata"]
-        try:
-            revision = Revision.from_data(metadata["name"], item["data"])
-        except UnknownFormatError as error:
-            raise CommandError(str(error)) from error
+        child = Child.of(REVISION_KIND, item)
+        if child.problem or not (child.owner == uid or child.adoptable):
+            continue
+        if isinstance(revision := child.detail.revision, UnknownFormatError):
+            raise CommandError(str(revision))
         cause = metadata.get("annotations", {}).get(CHANGE_CAUSE)
         found.append(Entry(item["revision"], revision, metadata["creationTimestamp"], cause))
     if not found:
-        raise CommandError(f"No spec of {service} was accepted yet. See: aisctl status {service}")
+        raise CommandError(f"No spec of {name} was accepted yet. See: aisctl status {name}")
     return sorted(found, key=lambda entry: entry.number)
 
 
@@ -60,7 +62,12 @@ def _changes(earlier: Revision, later: Revision) -> list[str]:
     def flat(revision: Revision) -> Object:
         stored = revision.identity()
         engines = stored.roles.get("prefill", {}) | stored.roles["decode"]
-        return engines | {"router": stored.router["router"], "waive": revision.waive}
+        model = engines["model"] | stored.router.get("model", {})
+        return engines | {
+            "model": model,
+            "router": stored.router["router"],
+            "waive": revision.waive,
+        }
 
     return identity.differences(flat(earlier), flat(later))
 
@@ -68,8 +75,9 @@ def _changes(earlier: Revision, later: Revision) -> list[str]:
 def _row(entry: Object) -> tuple[object, ...]:
     age = time.time() - datetime.fromisoformat(entry["created"]).timestamp()
     fields, more = entry["changes"][:_MOST_FIELDS], len(entry["changes"]) - _MOST_FIELDS
-    changes = ", ".join(fields) + f" and {more} more" * (more > 0)
-    number = f"{entry['revision']}{' (in force)' * entry['inForce']}"
+    changes = ", ".join(fields) + (f" and {more} more" if more > 0 else "")
+    mark = " (in force)" if entry["inForce"] else " (last served)" if entry["lastServed"] else ""
+    number = f"{entry['revision']}{mark}"
     cause = entry["changeCause"] or "-"
     return number, entry["name"], terminal.duration(age), entry["instances"], changes or "-", cause
 
@@ -77,7 +85,7 @@ def _row(entry: Object) -> tuple[object, ...]:
 async def run(kube: Kube, namespace: str, arguments: argparse.Namespace) -> int:
     """Print the list, or one revision's manifest."""
     service, _ = await status.fetch(kube, namespace, arguments.name)
-    found, now = await entries(kube, namespace, arguments.name), status.of(service)
+    found, now = await entries(kube, service), status.of(service)
     if arguments.revision:
         revision = numbered(found, arguments.revision).revision
         spec = stored_spec.of(arguments.name, revision, service["spec"])
@@ -92,6 +100,8 @@ async def run(kube: Kube, namespace: str, arguments: argparse.Namespace) -> int:
             "revision": entry.number,
             "name": entry.revision.name,
             "inForce": entry.revision.name == now.revision,
+            "lastServed": entry.revision.name == now.served_revision,
+            "templates": {role: found.hash for role, found in entry.revision.templates.items()},
             "created": entry.created,
             "instances": sum(record.revision == entry.revision.name for record in now.instances),
             "changes": _changes(before.revision, entry.revision),

@@ -11,7 +11,7 @@ from ascend_operator.cli.errors import CommandError
 from ascend_runtime.kube import Kube, path_of
 
 
-async def _roll(kube: Kube, namespace: str, service: Object, parts: list[str]) -> None:
+async def _roll(kube: Kube, service: Object, parts: list[str]) -> None:
     """The operator replaces the pods within `spec.rollout`, whether or not aisctl still runs."""
     name, now = service["metadata"]["name"], status.of(service)
     if parts != ["router"]:
@@ -21,7 +21,7 @@ async def _roll(kube: Kube, namespace: str, service: Object, parts: list[str]) -
             f"The latest spec of {name} is not accepted, so nothing would restart. "
             f"See aisctl status {name}, or undo the edit with aisctl rollback {name}."
         )
-    revisions = [entry.revision for entry in await history.entries(kube, namespace, name)]
+    revisions = [entry.revision for entry in await history.entries(kube, service)]
     spec = copy.deepcopy(service["spec"])
     for part in parts:
         editing.annotations_of(spec, part)[editing.RESTARTED_AT] = datetime.now(UTC).isoformat()
@@ -38,7 +38,7 @@ async def run(kube: Kube, namespace: str, arguments: argparse.Namespace) -> int:
     target = arguments.target
     parts = [part for part in editing.PARTS if part in service["spec"] or part == "router"]
     if target is None or target in parts:
-        await _roll(kube, namespace, service, [target] if target else parts)
+        await _roll(kube, service, [target] if target else parts)
         return 0
     running = sorted({pod.instance for pod in pods if pod.instance})
     if target not in running:

@@ -3,43 +3,79 @@
 import argparse
 
 from ascend_operator.admission import edits
+from ascend_operator.api.base import Object
 from ascend_operator.api.spec import Spec
+from ascend_operator.api.status import Controls, Status
 from ascend_operator.cli.commands import diff, editing, history, status
+from ascend_operator.cli.commands.history import Entry
 from ascend_operator.cli.errors import CommandError
 from ascend_operator.cli.manifests import stored_spec
 from ascend_operator.plan import identity
+from ascend_operator.render.revision import Revision
 from ascend_runtime.kube import Kube
 
 
+def _target(found: list[Entry], current: Entry, service: Object, number: int | None) -> Entry:
+    if number:
+        return history.numbered(found, number)
+    if not status.is_accepted(service):
+        # The last step was an edit that never came into force, so that is what is undone.
+        return current
+    earlier = [entry for entry in found if entry is not current]
+    if not earlier:
+        raise CommandError(f"{service['metadata']['name']} has no earlier revision.")
+    served = status.of(service).served_revision
+    return next((entry for entry in earlier if entry.revision.name == served), earlier[-1])
+
+
+def _released(controls: Controls, target: Revision, found: list[Entry], now: Status) -> Controls:
+    """The controls without a pause or a canary that would keep instances from going back."""
+    stored = {entry.revision.name: entry.revision for entry in found}
+
+    def is_of_target(revision: str | None, role: str) -> bool:
+        holders = (stored.get(revision or ""), target)
+        theirs, ours = (each and each.templates.get(role) for each in holders)
+        return bool(theirs and ours and theirs.hash == ours.hash)
+
+    lifted: Object = {}
+    if not all(is_of_target(now.served_revision, role) for role in target.templates):
+        lifted = {"paused": False, "canary": None}
+    elif not all(is_of_target(record.revision, record.role) for record in now.instances):
+        lifted = {"paused": False}
+    return controls.model_copy(update={"rollout": controls.rollout.model_copy(update=lifted)})
+
+
 async def run(kube: Kube, namespace: str, arguments: argparse.Namespace) -> int:
-    """Replicas and the other fields that change no pod stay as they are."""
+    """Replicas, the routers' keys and their exposure stay as they are."""
     name = arguments.name
     service, _ = await status.fetch(kube, namespace, name)
-    found, now = await history.entries(kube, namespace, name), status.of(service)
-    editing.refuse_if_paused(service)
+    found, now = await history.entries(kube, service), status.of(service)
     current = next((entry for entry in found if entry.revision.name == now.revision), found[-1])
-    accepted = status.is_accepted(service)
-    earlier = [entry for entry in found if entry is not current]
-    if arguments.to_revision:
-        target = history.numbered(found, arguments.to_revision)
-    elif not accepted:
-        # The last step was an edit that never came into force, so that is what is undone.
-        target = current
-    elif earlier:
-        target = earlier[-1]
-    else:
-        raise CommandError(f"{name} has no earlier revision.")
-    if accepted and target is current:
+    target = _target(found, current, service, arguments.to_revision)
+    if status.is_accepted(service) and target is current:
         print(f"{name} is already at revision {target.number}.")
         return 0
 
+    earlier = stored_spec.of(name, target.revision, service["spec"])
+    spec = stored_spec.with_access(earlier, current.revision, service["spec"])
+    keeps_access = Spec.model_validate(spec) != Spec.model_validate(earlier)
+    if (release := target.revision.identity().image.release) != (
+        current.revision.identity().image.release
+    ):
+        # The webhook knows no revisions, and would judge the flags by another release.
+        spec["runtime"] = spec.get("runtime", {}) | {"release": release}
     live = edits.parsed(service["spec"])
-    controls = now.controls or (live and identity.controls(live))
-    spec = stored_spec.of(name, target.revision, service["spec"])
-    spec = stored_spec.with_controls(spec, controls) if controls else spec
+    if controls := now.controls or (live and identity.controls(live)):
+        if target is not current:
+            controls = _released(controls, target.revision, found, now)
+        spec = stored_spec.with_controls(spec, controls)
     await editing.replace_spec(kube, service, spec, dry_run=arguments.dry_run)
-    effects = list(diff.changes(name, Spec.model_validate(spec), now, current.revision))
+
+    stored = {entry.revision.name: entry.revision for entry in found}
+    effects = list(diff.going_back(name, Spec.model_validate(spec), now, target.revision, stored))
+    effects = effects or ["nothing restarts"]
+    if keeps_access:
+        effects.append("the routers' keys, exposure and media hosts stay as they are")
     verb = "would go" if arguments.dry_run else "goes"
-    heading = f"{name} {verb} back to revision {target.number}"
-    print(heading, *effects or ["nothing restarts"], sep="\n  ")
+    print(f"{name} {verb} back to revision {target.number}", *effects, sep="\n  ")
     return 0

@@ -16,7 +16,16 @@ _POLL_SECONDS = 1
 _LOG_SECONDS = 10
 # How often an instance that has not changed is shown again.
 _REMINDER_SECONDS = 60
-_ACCEPTING = ("Inspecting", "Storing")
+_ACCEPTING = ("Inspecting", "InspectionFailed", "Storing")
+# A claim or a Secret that was applied with the service has come after a few more inspections.
+_INSPECTION_SECONDS = 60
+
+
+def _failed_inspection(service: Object, found: Status) -> str | None:
+    accepted = found.condition("Accepted")
+    is_latest = found.observed_generation == service["metadata"]["generation"]
+    has_failed = accepted and is_latest and accepted.reason == "InspectionFailed"
+    return accepted.message if accepted and has_failed else None
 
 
 def _pending(service: Object, found: Status, pods: list[observed.Pod]) -> str | None:
@@ -36,7 +45,7 @@ def _pending(service: Object, found: Status, pods: list[observed.Pod]) -> str | 
     for condition in filter(None, (progressing, ready, rolled_out)):
         if condition.reason in ("Starting", "RollingOut"):
             return condition.message
-        if condition.reason not in ("Complete", "Serving"):
+        if condition.reason not in ("Complete", "Canary", "Serving"):
             raise CommandError(
                 f"{name} does not serve its latest spec ({condition.reason}): {condition.message}\n"
                 f"See: aisctl status {name}"
@@ -50,8 +59,8 @@ def _pending(service: Object, found: Status, pods: list[observed.Pod]) -> str | 
 
 
 async def run(kube: Kube, namespace: str, arguments: argparse.Namespace) -> int:
-    """Show progress on standard error. Exits 0 only when the latest spec serves."""
-    began = logs_read = time.monotonic()
+    """Show progress on standard error. Exits 0 only when the latest spec, or its canary, serves."""
+    began = logs_read = last_readable = time.monotonic()
     doing: dict[tuple[str, int], str] = {}
     shown: dict[str, tuple[str, float]] = {}
 
@@ -75,8 +84,14 @@ async def run(kube: Kube, namespace: str, arguments: argparse.Namespace) -> int:
                 status.phase_line(record) + detail,
             )
             show(record.name, state, line, remind=record.phase != "Ready")
+        if (unreadable := _failed_inspection(service, found)) is None:
+            last_readable = time.monotonic()
+        elif time.monotonic() - last_readable >= _INSPECTION_SECONDS:
+            raise CommandError(f"{arguments.name} is not accepted (InspectionFailed): {unreadable}")
         if (awaited := _pending(service, found, pods)) is None:
             print(f"{arguments.name} serves at {found.url}")
+            if (progress := found.condition("Progressing")) and progress.reason == "Canary":
+                terminal.remark(f"Its canary is ready. {progress.message}.")
             return 0
         show("", awaited, awaited, remind=not found.instances)
         if arguments.timeout and time.monotonic() - began >= arguments.timeout:

@@ -1,10 +1,12 @@
 """Writes the spec that a stored revision was made from.
 
-A revision keeps what a spec means, not its text. Going back from the meaning works for the
-revisions of every release, and a hash then proves that nothing was lost.
+The revisions of 0.1.0 keep only what their spec meant, so theirs is written from that. Either way,
+a comparison then proves that nothing was lost.
 """
 
 from typing import Any
+
+import orjson
 
 from ascend_operator.admission import edits
 from ascend_operator.api.base import Object
@@ -53,12 +55,12 @@ def _role(stored: Object, usual_graph_mode: str, written: Object, profile: Engin
     return _present(role | ({"graphMode": None} if role["graphMode"] == usual_graph_mode else {}))
 
 
-def _hashed_fields(service: str, stored: Identity, live: Object) -> Object:
+def _rebuilt(service: str, stored: Identity, live: Object) -> Object:
     """Defaults are left out: a later `kubectl apply` would not remove them."""
     spec = stored.roles.get("prefill", {}) | stored.roles["decode"]
     has_ffn = "ffn" in spec
     needs_v2 = has_ffn or spec["runtime"].get("sampler") == "AscendC"
-    spec["model"] = _model(service, spec["model"])
+    spec["model"] = _model(service, spec["model"] | stored.router.get("model", {}))
     if spec["pool"] == spec["accelerator"].lower():
         del spec["pool"]
     spec["runtime"] = _present(spec["runtime"] | ({"modelRunner": None} if needs_v2 else {}))
@@ -89,10 +91,31 @@ def with_controls(spec: Object, controls: Controls) -> Object:
     return spec | given
 
 
+def with_access(spec: Object, in_force: Revision, live: Object) -> Object:
+    """Keep who may reach the routers, and what they may fetch, as `in_force` has it.
+
+    Only the router fields that are named here come from `spec`, so a new one is kept by default.
+    Keys are never dropped: those of the `live` spec win, and `spec` may bring some back.
+    """
+    front = in_force.identity().router
+    now, then = front["router"], spec.get("router", {})
+    router = now | {field: then.get(field) for field in ("replicas", "podTemplate", "limits")}
+    router["service"] = _present(
+        now.get("service", {}) | {"port": then.get("service", {}).get("port")}
+    )
+    keys = (found.get("apiKeySecret") for found in (live.get("router", {}), now, then))
+    router["apiKeySecret"] = next(filter(None, keys), None)
+    if router["apiKeySecret"] and "apiKeySecret" not in now:
+        router["allowAnonymous"] = None
+    model = spec["model"] | {"mediaHosts": front.get("model", {}).get("mediaHosts")}
+    others = {key: part for key, part in spec.items() if key != "router"}
+    return others | _present({"model": _present(model), "router": _present(router)})
+
+
 def of(service: str, revision: Revision, live: Object) -> Object:
     """The hashed fields of a revision. `live` is the service's present spec."""
     stored = revision.identity()
-    spec = _hashed_fields(service, stored, live)
+    spec: Object = orjson.loads(revision.spec) if revision.spec else _rebuilt(service, stored, live)
     parsed = edits.parsed(spec)
     again = parsed and stored.edited(service, parsed)
     if not again or (again.roles, again.router) != (stored.roles, stored.router):
@@ -100,6 +123,8 @@ def of(service: str, revision: Revision, live: Object) -> Object:
             f"This aisctl cannot write the spec of revision {revision.name}. "
             "Use the aisctl of the operator's release, or apply the earlier manifest."
         )
+    if revision.spec:
+        return spec
     # An earlier release stored its waivers only as part of the revision's name.
     guesses = (list(revision.waive), live.get("waive", []))
     matching = (w for w in guesses if names.child(service, again.revision_hash(w)) == revision.name)

@@ -111,7 +111,7 @@ async def _measure(
     now = status.of(service)
     if not ((ready := now.condition("Ready")) and ready.status == "True"):
         raise CommandError(f"{name} does not serve. Wait for it with: aisctl wait {name}")
-    revisions = {e.revision.name: e.revision for e in await history.entries(kube, namespace, name)}
+    revisions = {e.revision.name: e.revision for e in await history.entries(kube, service)}
     revision = revisions[now.revision or ""]
     _check_length(arguments, revision)
     run = results.Run(
