@@ -128,7 +128,9 @@ def next_step(
             owner is None or owner.phase in ("Restarting", "Draining", "Waiting")
         ):
             broken = owner is not None and owner.phase == "Restarting" and owner.delay_seconds > 0
-            to_delete.append((pod, repair.FAILURE_GRACE_SECONDS if broken else None))
+            # An engine that is still starting has nothing to drain, and may ignore SIGTERM.
+            is_idle = owner and not owner.has_served and not all(p.ready for p in own(owner))
+            to_delete.append((pod, repair.FAILURE_GRACE_SECONDS if broken or is_idle else None))
     moments = [at for record in instances for at in repair.deadlines(record, own(record), context)]
     moments += trial.deadlines(instances, goal, context)
     served_revision = goal.served.revision if goal.served else None

@@ -237,3 +237,12 @@ def test_no_history_gives_up_a_working_instance_for_an_untried_one(seed):
     world.revision, world.rollout = "p9 d9 k9", Rollout()
     world.settle(60)
     assert world.progress() == "Complete", message(world)
+
+
+def test_an_instance_that_never_served_is_not_waited_for():
+    world = World(None, 1, decode_size=1)
+    world.replicas["decode"] = 2
+    world.reconcile()
+    world.replicas["decode"] = 0
+    world.reconcile()
+    assert world.graces == [None, 15]
