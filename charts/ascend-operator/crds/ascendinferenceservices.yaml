@@ -670,12 +670,12 @@ spec:
               rollout:
                 properties:
                   maxSurge:
-                    default: 0
-                    description: Instances that a role may run above its replicas during a change. They
-                      need spare devices.
                     maximum: 256
                     minimum: 0
                     type: integer
+                    description: 'Instances that a role may run above its replicas during a change. Default:
+                      one if devices are free, and otherwise none. A role''s only instance has that default
+                      at 0 too, and at 1 or more waits for free devices.'
                   maxUnavailable:
                     default: 1
                     description: Instances that a role may lack during a change or an eviction.
@@ -686,6 +686,18 @@ spec:
                     default: false
                     description: Replace no instance for a change. Repair and scaling go on.
                     type: boolean
+                  canary:
+                    properties:
+                      instances:
+                        description: The new instances of each role. At least one old instance stays beside
+                          them.
+                        maximum: 256
+                        minimum: 1
+                        type: integer
+                    required:
+                    - instances
+                    type: object
+                    description: Stop each rollout at a few new instances, until this is removed.
                 type: object
                 description: How a change replaces instances.
                 default: {}
@@ -818,7 +830,8 @@ spec:
             - rule: '!has(self.kvTransfer) || has(self.prefill)'
               fieldPath: .kvTransfer
               message: 'KV moves from a prefill role: add spec.prefill, or remove spec.kvTransfer'
-            - rule: self.rollout.maxSurge > 0 || self.rollout.maxUnavailable > 0
+            - rule: '!has(self.rollout.maxSurge) || self.rollout.maxSurge > 0 || self.rollout.maxUnavailable
+                > 0'
               fieldPath: .rollout
               message: 'no instance could be replaced: raise maxSurge or maxUnavailable'
           status:
@@ -869,6 +882,41 @@ spec:
                 type: string
                 description: The ControllerRevision of the last accepted spec. A refused edit leaves it
                   in force.
+              servedRevision:
+                type: string
+                description: The last revision that was rolled out and served. Instances come from it
+                  while a later one is untried, held or has failed.
+              trial:
+                description: Set while a rollout has found no free devices, or its new instances fail.
+                properties:
+                  templates:
+                    description: A hash of the pod templates that are being tried.
+                    type: string
+                  inPlace:
+                    description: Roles whose new instance found no room beside the old ones, with their
+                      replicas then.
+                    type: object
+                    additionalProperties:
+                      type: integer
+                  failures:
+                    description: By role, why a new instance failed before any had served.
+                    type: object
+                    additionalProperties:
+                      type: string
+                  revertedAt:
+                    type: integer
+                    description: When the new instances gave way to servedRevision, in Unix seconds.
+                type: object
+              unacceptedSpec:
+                type: string
+                description: A hash of the latest spec without the fields that change no pod, while it
+                  is not accepted.
+              replicas:
+                type: object
+                description: The count last asked of each role, with which a deleted AscendInferenceRole
+                  returns.
+                additionalProperties:
+                  type: integer
               controls:
                 description: The last accepted values of the fields that change no pod.
                 properties:
@@ -887,11 +935,12 @@ spec:
                   rollout:
                     properties:
                       maxSurge:
-                        description: Instances that a role may run above its replicas during a change.
-                          They need spare devices.
                         maximum: 256
                         minimum: 0
                         type: integer
+                        description: 'Instances that a role may run above its replicas during a change.
+                          Default: one if devices are free, and otherwise none. A role''s only instance
+                          has that default at 0 too, and at 1 or more waits for free devices.'
                       maxUnavailable:
                         description: Instances that a role may lack during a change or an eviction.
                         maximum: 256
@@ -900,6 +949,18 @@ spec:
                       paused:
                         description: Replace no instance for a change. Repair and scaling go on.
                         type: boolean
+                      canary:
+                        properties:
+                          instances:
+                            description: The new instances of each role. At least one old instance stays
+                              beside them.
+                            maximum: 256
+                            minimum: 1
+                            type: integer
+                        required:
+                        - instances
+                        type: object
+                        description: Stop each rollout at a few new instances, until this is removed.
                     type: object
                     description: spec.rollout
                   repair:
