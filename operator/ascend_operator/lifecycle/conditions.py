@@ -117,7 +117,7 @@ def _holds_canary(
 ) -> bool:
     if not any(pace.canary_size(goal, role) for role in goal.replicas):
         return False
-    ready = Counter((r.role, goal.is_met_by(r, template_of)) for r in instances)
+    ready = Counter((str(r.role), goal.is_met_by(r, template_of)) for r in instances)
     return all(record.phase == "Ready" for record in instances) and all(
         (ready[role, True], ready[role, False]) == (limits.most_new, limits.fewest_old)
         for role, limits in pace.of(instances, goal, template_of).items()

@@ -227,7 +227,7 @@ def _to_replace(
 
     # Only the revision that served can be given new partners.
     kept = [r for r in kept if not is_stranded(r) or template_of(r).hash in _served_hashes(goal)]
-    spare = Counter(record.role for record in kept)
+    spare: Counter[str] = Counter(record.role for record in kept)
     spare.subtract({role: pace.fewest_old for role, pace in paces.items()})
     useless = []
     for record in kept:
