@@ -40,6 +40,8 @@ MODEL_CACHE_CONTAINER: Final = "model-cache"
 API_KEY: Final = "AIS_API_KEY"
 # A file of keys that the router reads again as it changes. It overrides API_KEY.
 API_KEY_FILE: Final = "AIS_API_KEY_FILE"
+# The ConfigMap with the public keys of the gateways that a router with keys lets in.
+TRUSTED_GATEWAYS: Final = "AIS_TRUSTED_GATEWAYS"
 
 # Read by the launcher.
 CONTRACT: Final = "AIS_CONTRACT"

@@ -207,7 +207,7 @@ class Rig(AsyncExitStack):
         engine.port = await self.serve(engine.handle)
         return engine
 
-    async def start(self, **settings):
+    async def start(self, gateways=None, **settings):
         self.port, self.admin_port = free_ports(2)
         self.stop, following = asyncio.Event(), asyncio.Event()
 
@@ -218,7 +218,7 @@ class Rig(AsyncExitStack):
 
         settings = {"linger_seconds": 0, "drain_seconds": 0} | settings
         chosen = Settings("test", "127.0.0.1", self.port, self.admin_port, **settings)
-        self.router = asyncio.create_task(serve_until(self.stop, chosen, follow))
+        self.router = asyncio.create_task(serve_until(self.stop, chosen, follow, gateways))
         self.push_async_callback(asyncio.wait_for, self.router, 10)
         self.callback(self.stop.set)
         await following.wait()

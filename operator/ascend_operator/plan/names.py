@@ -48,6 +48,21 @@ def engine_key(service: str) -> str:
     return child(service, "engine-key")
 
 
+def trusted_gateways(service: str) -> str:
+    """The ConfigMap with the public keys of the gateways that may use the service."""
+    return child(service, "gateways")
+
+
+def gateway(name: str) -> str:
+    """A gateway's Deployment, account and ConfigMap."""
+    return child(name, "gateway", _LONGEST_DEPLOYMENT)
+
+
+def gateway_key(name: str, public_key: str) -> str:
+    """The Secret with the private half of one of a gateway's keys."""
+    return child(name, f"gateway-key-{digest(public_key)}")
+
+
 def kv_pool(service: str) -> str:
     """The Deployment and Service of the KV pool's master."""
     return child(service, "kv-pool", _LONGEST_DEPLOYMENT)

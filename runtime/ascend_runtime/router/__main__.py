@@ -1,18 +1,33 @@
 """Route to the pods of one service, as the Kubernetes API reports them."""
 
+import asyncio
 import gc
 import logging
+import os
 import resource
 import sys
-from functools import partial
+from collections.abc import Callable
 
 import uvloop
 
 from ascend_runtime import contract
 from ascend_runtime.http.log_output import standard_error
-from ascend_runtime.kube import Kube, NoClusterError, path_of
+from ascend_runtime.kube import Kube, NoClusterError, Object, path_of
+from ascend_runtime.router.front.gateway_keys import TrustedGateways
 from ascend_runtime.router.server import serve
 from ascend_runtime.router.settings import Settings, parse_settings
+
+
+async def _follow_gateways(
+    kube: Kube, config_map: str, gateways: TrustedGateways, listed: asyncio.Event
+) -> None:
+    def on_change(found: dict[str, Object]) -> None:
+        entries = (text for item in found.values() for text in item.get("data", {}).values())
+        gateways.update(key for text in entries for key in text.split())
+        listed.set()
+
+    path = path_of("v1", "ConfigMap", kube.namespace)
+    await kube.follow(path, on_change, fieldSelector=f"metadata.name={config_map}")
 
 
 async def route_service(settings: Settings) -> None:
@@ -20,7 +35,18 @@ async def route_service(settings: Settings) -> None:
     async with await Kube.connect() as kube:
         pods = path_of("v1", "Pod", kube.namespace)
         selector = f"{contract.SERVICE_LABEL}={settings.service}"
-        await serve(settings, partial(kube.follow, pods, labelSelector=selector))
+        gateways = TrustedGateways(f"{kube.namespace}/{settings.service}")
+
+        async def follow(on_change: Callable[[dict[str, Object]], None]) -> None:
+            async with asyncio.TaskGroup() as tasks:
+                if config_map := os.environ.get(contract.TRUSTED_GATEWAYS):
+                    listed = asyncio.Event()
+                    tasks.create_task(_follow_gateways(kube, config_map, gateways, listed))
+                    # A router is ready once it has its pods, and must then refuse no gateway.
+                    await listed.wait()
+                await kube.follow(pods, on_change, labelSelector=selector)
+
+        await serve(settings, follow, gateways)
 
 
 def prepare_process() -> None:

@@ -24,6 +24,7 @@ from ascend_runtime.router.fleet.peers import Peers
 from ascend_runtime.router.fleet.probes import Prober
 from ascend_runtime.router.fleet.ranks import Fleet
 from ascend_runtime.router.fleet.watchdog import Watchdog
+from ascend_runtime.router.front.gateway_keys import TrustedGateways
 from ascend_runtime.router.front.handler import RequestHandler
 from ascend_runtime.router.front.keys import ApiKeys
 from ascend_runtime.router.settings import Settings
@@ -39,17 +40,24 @@ _SPARE_CONNECTIONS = 8192
 log = logging.getLogger(__name__)
 
 
-async def serve(settings: Settings, follow_pods: FollowPods) -> None:
+async def serve(
+    settings: Settings, follow_pods: FollowPods, gateways: TrustedGateways | None = None
+) -> None:
     """Route until SIGTERM or SIGINT, then drain."""
     stop = asyncio.Event()
     for number in (signal.SIGTERM, signal.SIGINT):
         asyncio.get_running_loop().add_signal_handler(number, stop.set)
-    await serve_until(stop, settings, follow_pods)
+    await serve_until(stop, settings, follow_pods, gateways)
 
 
-async def serve_until(stop: asyncio.Event, settings: Settings, follow_pods: FollowPods) -> None:
+async def serve_until(
+    stop: asyncio.Event,
+    settings: Settings,
+    follow_pods: FollowPods,
+    gateways: TrustedGateways | None = None,
+) -> None:
     """Route until `stop` is set, then drain."""
-    bulk, fleet, keys = BulkScheduler(), Fleet(), ApiKeys(settings)
+    bulk, fleet, keys = BulkScheduler(), Fleet(), ApiKeys(settings, gateways)
     access = AccessLog(output := LogOutput(sys.stdout.fileno()))
     engine_key = EngineKey.of_pod()
     engines = HttpClient(bulk, engine_key.header_line) if engine_key else HttpClient(bulk)

@@ -240,6 +240,30 @@ def _template(service: ResolvedService, role: str, template: Object, pool: NodeP
         yield from (MERGED.at(*fault) for fault in _merged(merged, role, f"{path}.spec"))
 
 
+def _owned_in_proxy(template: Object, own: str, path: str) -> Iterator[Fault]:
+    pod_spec = template.get("spec") or {}
+    yield from _set_in(template, {}, path)
+    yield from _owned_metadata(template.get("metadata") or {}, f"{path}.metadata")
+    draining = {"terminationGracePeriodSeconds": "Set spec.drainSeconds."}
+    yield from _set_in(pod_spec, _POD_OWNERS | _ROUTER_POD_OWNERS | draining, f"{path}.spec")
+    for place, container in _containers(pod_spec, f"{path}.spec"):
+        if container["name"] == own:
+            yield from _set_in(container, dict.fromkeys(_CONTAINER_OWNERS, _REMOVE), place)
+        elif not container.get("image"):
+            yield place, "It has no image.", f"Give it one, or name it {own} to change ours."
+
+
+def check_proxy(template: Object, own: str, path: str) -> Findings:
+    """Check the podTemplate of a gateway, whose container is named `own`."""
+    if faults := list(
+        islice(pod_shape.faults(template, "V1PodTemplateSpec", path), MOST_OF_A_KIND)
+    ):
+        yield from (SHAPE.at(*fault) for fault in faults)
+        return
+    yield from (SHAPE.at(*fault) for fault in _repeated(template.get("spec") or {}, f"{path}.spec"))
+    yield from (OWNED.at(*fault) for fault in _owned_in_proxy(template, own, path))
+
+
 def check(service: ResolvedService) -> Findings:
     """Check each podTemplate, alone and merged over the rendered pod."""
     spec = service.spec

@@ -7,13 +7,14 @@ import functools
 import json
 import typing
 from dataclasses import dataclass
-from typing import Any, Final
+from typing import Any, Final, Generic, TypeVar
 
 from pydantic import BaseModel, ValidationError
 from pydantic_core import ErrorDetails
 
 from ascend_operator.admission import pod_shape
 from ascend_operator.admission.findings import MOST_OF_A_KIND, Finding, Rule, closest, one_of, quote
+from ascend_operator.api.base import Model
 from ascend_operator.api.spec import Spec
 from ascend_operator.engines import values
 
@@ -38,15 +39,16 @@ _WANTED = {
 _REMOVE = object()
 _ROUNDS = 3
 _Path = tuple[str | int, ...]
+_Spec = TypeVar("_Spec", bound=Model)
 
 
 @dataclass(frozen=True)
-class Reading:
+class Reading(Generic[_Spec]):
     """A raw spec's faults, and the spec that was most likely meant."""
 
     findings: list[Finding]
     # With faults mended as their fixes say, so that the other rules can run at once.
-    spec: Spec | None
+    spec: _Spec | None
     # Some faulty field was left out of `spec`, so its layout may not be the one meant.
     partial: bool = False
 
@@ -70,14 +72,14 @@ def _fields(annotation: Any) -> dict[str, Any]:
     return {str(f.alias): f.annotation for model in models for f in model.model_fields.values()}
 
 
-def _annotation(path: _Path) -> Any:
-    found: Any = Spec
+def _annotation(root: type[Model], path: _Path) -> Any:
+    found: Any = root
     for step in path:
         found = _fields(found).get(step) if isinstance(step, str) else found
     return found
 
 
-def _homes(key: str, annotation: Any = Spec, path: str = "spec") -> list[str]:
+def _homes(key: str, annotation: Any, path: str = "spec") -> list[str]:
     fields = _fields(annotation)
     deeper = (
         home for name, inner in fields.items() for home in _homes(key, inner, f"{path}.{name}")
@@ -85,16 +87,17 @@ def _homes(key: str, annotation: Any = Spec, path: str = "spec") -> list[str]:
     return [*([path] if key in fields else []), *deeper]
 
 
-def _unknown(path: _Path, field: str) -> tuple[Finding, str | None]:
-    key, known = str(path[-1]), _fields(_annotation(path[:-1]))
-    homes = _homes(key)
+def _unknown(root: type[Model], path: _Path, field: str) -> tuple[Finding, str | None]:
+    key, known = str(path[-1]), _fields(_annotation(root, path[:-1]))
+    homes = _homes(key, root)
     meant = None if homes else closest(key, known)
     fix = f"Write {meant}." if meant else f"Remove it. The fields here are {', '.join(known)}."
-    container = "router" if path[0] == "router" else "engine"
+    holder = ".".join(map(str, ("spec", *path[:-1])))
+    container = {"spec": "gateway", "spec.router": "router"}.get(holder, "engine")
     if homes:
         fix = f"Move it under {one_of(homes)}."
     elif "podTemplate" in known and (home := pod_shape.home_in_template(key, container)):
-        fix, meant = f"Move it to spec.{path[0]}.podTemplate.{home}.", None
+        fix, meant = f"Move it to {holder}.podTemplate.{home}.", None
     return UNKNOWN_FIELD.at(field, f"There is no field {quote(key)} here.", fix), meant
 
 
@@ -113,7 +116,7 @@ def _wrong_type(wanted: str, value: Any, field: str) -> tuple[Finding, Any]:
     return FIELD_VALUE.at(field, message, fix), mended
 
 
-def _fault(error: ErrorDetails, field: str) -> tuple[Finding, Any]:
+def _fault(root: type[Model], error: ErrorDetails, field: str) -> tuple[Finding, Any]:
     """The finding, and the value that was most likely meant."""
     kind, value = error["type"], error["input"]
     if kind == "missing":
@@ -122,7 +125,9 @@ def _fault(error: ErrorDetails, field: str) -> tuple[Finding, Any]:
     if kind in _WANTED:
         return _wrong_type(_WANTED[kind], value, field)
     if kind == "literal_error":
-        choices = [part for part in _within(_annotation(error["loc"])) if isinstance(part, str)]
+        choices = [
+            part for part in _within(_annotation(root, error["loc"])) if isinstance(part, str)
+        ]
         meant = closest(str(value), choices)
         fix = f"Write {meant or one_of(choices)}."
         return FIELD_VALUE.at(field, f"It cannot be {quote(value)}.", fix), meant or _REMOVE
@@ -137,7 +142,9 @@ def _holder(document: Any, path: _Path) -> Any:
     return document
 
 
-def _mend(document: Any, errors: list[ErrorDetails]) -> tuple[list[Finding], bool]:
+def _mend(
+    root: type[Model], document: Any, errors: list[ErrorDetails]
+) -> tuple[list[Finding], bool]:
     findings, partial, renamed = [], False, set()
     unknown = [error["loc"] for error in errors if error["type"] == "extra_forbidden"]
     unlisted = set(unknown[MOST_OF_A_KIND:])
@@ -154,7 +161,7 @@ def _mend(document: Any, errors: list[ErrorDetails]) -> tuple[list[Finding], boo
             partial = True
             continue
         if error["type"] == "extra_forbidden":
-            finding, meant = _unknown(path, field)
+            finding, meant = _unknown(root, path, field)
             value = holder.pop(path[-1])
             if meant and meant not in holder:
                 holder[meant] = value
@@ -164,7 +171,7 @@ def _mend(document: Any, errors: list[ErrorDetails]) -> tuple[list[Finding], boo
         elif path in renamed:
             continue
         else:
-            finding, value = _fault(error, field)
+            finding, value = _fault(root, error, field)
             if value is not _REMOVE:
                 holder[path[-1]] = value
             elif error["type"] != "missing":
@@ -174,10 +181,16 @@ def _mend(document: Any, errors: list[ErrorDetails]) -> tuple[list[Finding], boo
     return findings[::-1], partial
 
 
-def read(raw_spec: object) -> Reading:
+def read(raw_spec: object) -> Reading[Spec]:
+    """Parse a service's spec."""
+    return read_as(Spec, raw_spec)
+
+
+def read_as(root: type[_Spec], raw_spec: object) -> Reading[_Spec]:
     """Parse a spec as it came from a file or from the API server."""
     if not isinstance(raw_spec, dict):
-        fix = "Give accelerator, model.uri and decode under spec."
+        of_service = "Give accelerator, model.uri and decode under spec."
+        fix = of_service if issubclass(root, Spec) else "Write spec: {}, for every default."
         return Reading([FIELD_VALUE.at("spec", "It is missing, or not a mapping.", fix)], None)
     if fault := values.unstorable(raw_spec, "spec"):
         return Reading([FIELD_VALUE.at(*fault, "Remove or correct it.")], None)
@@ -186,18 +199,18 @@ def read(raw_spec: object) -> Reading:
         fix = "Put long values in a ConfigMap, and mount that through podTemplate."
         return Reading([SPEC_SIZE.at("spec", message, fix)], None)
     empty = "It is null, so the service has no such role."
-    found = {
+    found: dict[str, Finding] = {
         role: EMPTY_ROLE.at(f"spec.{role}", empty, f"Write {role}: {{}}, or remove the line.")
         for role in ("prefill", "ffn")
-        if role in raw_spec and raw_spec[role] is None
+        if role in _fields(root) and role in raw_spec and raw_spec[role] is None
     }
     document, partial = _without_nulls(raw_spec), False
     for _ in range(_ROUNDS):
         try:
-            spec = Spec.model_validate(document, strict=True, by_name=False)
+            spec = root.model_validate(document, strict=True, by_name=False)
             return Reading(list(found.values()), spec, partial)
         except ValidationError as invalid:
-            faults, left_out = _mend(document, invalid.errors(include_url=False))
+            faults, left_out = _mend(root, document, invalid.errors(include_url=False))
         partial |= left_out
         for finding in faults:
             found.setdefault(finding.field, finding)

@@ -8,6 +8,7 @@ from typing import NoReturn
 
 from ascend_runtime import contract
 from ascend_runtime.http.errors import RequestError
+from ascend_runtime.router.front.gateway_keys import TrustedGateways
 from ascend_runtime.router.settings import Settings
 
 _REREAD_SECONDS = 1
@@ -48,7 +49,8 @@ def offered_digests(headers: dict[bytes, bytes]) -> list[bytes]:
 class ApiKeys:
     """Checks requests' keys. A file that holds no key lets nobody in."""
 
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: Settings, gateways: TrustedGateways | None = None) -> None:
+        self._gateways = gateways or TrustedGateways()
         self._file = Path(settings.api_key_file) if settings.api_key_file else None
         self._required = bool(self._file or settings.api_key)
         self._fixed = settings.api_key or ""
@@ -57,7 +59,9 @@ class ApiKeys:
         self._read()
 
     def check(self, headers: dict[bytes, bytes]) -> None:
-        if self._required and self._digests.isdisjoint(offered_digests(headers)):
+        if not self._required or self._gateways.accepts(headers.get(b"authorization", b"")):
+            return
+        if self._digests.isdisjoint(offered_digests(headers)):
             message = (
                 "Send one of this service's API keys, in the header "
                 "`Authorization: Bearer <key>` or `x-api-key: <key>`."

@@ -7,6 +7,7 @@ import asyncio
 import re
 import secrets
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from aiohttp import BodyPartReader, MultipartReader, StreamReader
 from aiohttp.base_protocol import BaseProtocol
@@ -21,13 +22,43 @@ _MOST_FIELDS = 256
 _READ_BYTES = 2**20
 
 
+class _Part(NamedTuple):
+    name: str
+    value: list[bytes]
+    is_file: bool
+
+
 @dataclass(frozen=True)
 class Form:
     """A form that is ready to be sent on."""
 
-    content_type: bytes
-    pieces: list[bytes]
+    boundary: bytes
+    parts: list[_Part]
     model: str | None
+
+    @property
+    def content_type(self) -> bytes:
+        return b"multipart/form-data; boundary=" + self.boundary
+
+    @property
+    def pieces(self) -> list[bytes]:
+        return self.pieces_with({})
+
+    def value(self, name: str) -> bytes:
+        """Of several fields with this name, an engine reads the last."""
+        return next((b"".join(p.value) for p in reversed(self.parts) if p.name == name), b"")
+
+    def pieces_with(self, fields: dict[str, str]) -> list[bytes]:
+        """The body, with these fields in place of any that have their names."""
+        parts = [part for part in self.parts if part.name not in fields]
+        parts += [_Part(name, [text.encode()], False) for name, text in fields.items()]
+        pieces: list[bytes] = []
+        for name, value, is_file in parts:
+            # Engines tell an audio format by its content.
+            filename = b'; filename="audio"' if is_file else b""
+            disposition = b'Content-Disposition: form-data; name="%b"%b' % (name.encode(), filename)
+            pieces += b"--%b\r\n%b\r\n\r\n" % (self.boundary, disposition), *value, b"\r\n"
+        return [*pieces, b"--%b--\r\n" % self.boundary]
 
 
 def _invalid(problem: str) -> RequestError:
@@ -53,12 +84,11 @@ async def parse_form(content_type: bytes, raw: bytearray) -> Form:
 
 
 async def _rewrite(reader: MultipartReader) -> Form:
-    boundary, model = secrets.token_hex(16).encode(), None
-    pieces: list[bytes] = []
+    model = None
+    parts: list[_Part] = []
     for _ in range(_MOST_FIELDS):
         if (part := await reader.next()) is None:
-            pieces.append(b"--%b--\r\n" % boundary)
-            return Form(b"multipart/form-data; boundary=" + boundary, pieces, model)
+            return Form(secrets.token_hex(16).encode(), parts, model)
         if not isinstance(part, BodyPartReader) or not _FIELD_NAME.fullmatch(part.name or ""):
             raise _invalid("a part has no plain name")
         name, value = part.name or "", []
@@ -72,8 +102,5 @@ async def _rewrite(reader: MultipartReader) -> Form:
             value = [to_json(extra)]
         else:
             refuse_transfer_fields({name: True})
-        # Engines tell an audio format by its content.
-        filename = b'; filename="audio"' if part.filename is not None else b""
-        disposition = b'Content-Disposition: form-data; name="%b"%b' % (name.encode(), filename)
-        pieces += b"--%b\r\n%b\r\n\r\n" % (boundary, disposition), *value, b"\r\n"
+        parts.append(_Part(name, value, part.filename is not None))
     raise _invalid(f"it has over {_MOST_FIELDS} fields")

@@ -1,0 +1,125 @@
+"""Start both ports, and stop them in order."""
+
+import asyncio
+import logging
+import os
+import sys
+from collections.abc import Callable, Coroutine
+from contextlib import AsyncExitStack, suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from aiohttp import web
+from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
+
+from ascend_runtime.gateway.catalog import Catalog
+from ascend_runtime.gateway.config import COUNTERS_PASSWORD, Config
+from ascend_runtime.gateway.handler import RequestHandler
+from ascend_runtime.gateway.limits.limiter import Limiter
+from ascend_runtime.gateway.limits.valkey import SharedCounts
+from ascend_runtime.gateway.telemetry import Telemetry
+from ascend_runtime.gateway.tenants import Tenants
+from ascend_runtime.http.bulk import BulkScheduler
+from ascend_runtime.http.client import HttpClient
+from ascend_runtime.http.log_output import LogOutput
+from ascend_runtime.http.memory import keep_returning_memory
+from ascend_runtime.http.server import Server
+
+_CLIENT_TIMEOUT_SECONDS = 60
+
+# Runs forever, and calls its argument with the configuration at every change.
+FollowConfig = Callable[[Callable[[Config], None]], Coroutine[Any, Any, object]]
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Settings:
+    """What stays the same for as long as a gateway's pod runs."""
+
+    # "namespace/name", which keeps its counts apart from other gateways' in one Valkey.
+    gateway: str
+    private_key_file: Path
+    tenant_keys: Path
+    counters: str | None = None
+    host: str | None = None
+    port: int = 8000
+    admin_port: int = 9000
+    linger_seconds: float = 5
+    drain_seconds: float = 300
+
+
+def _admin_app(telemetry: Telemetry, is_ready: Callable[[], bool]) -> web.Application:
+    async def export(_request: web.Request) -> web.Response:
+        # With many tenants and models, writing the page would pause every stream.
+        page = await asyncio.to_thread(generate_latest, telemetry.registry)
+        return web.Response(body=page, headers={"Content-Type": CONTENT_TYPE_LATEST})
+
+    async def ready(_request: web.Request) -> web.Response:
+        return web.Response(status=200 if is_ready() else 503)
+
+    app = web.Application()
+    app.add_routes([web.get("/metrics", export), web.get("/ready", ready)])
+    return app
+
+
+def _shared_counts(settings: Settings) -> SharedCounts | None:
+    # Secrets made from files often end in a newline.
+    password = os.environ.get(COUNTERS_PASSWORD, "").strip() or None
+    return (
+        SharedCounts(settings.counters, password, settings.gateway) if settings.counters else None
+    )
+
+
+async def serve_until(stop: asyncio.Event, settings: Settings, follow: FollowConfig) -> None:
+    """Serve from the first configuration until `stop` is set, then drain."""
+    private_key, shared = settings.private_key_file.read_text(), _shared_counts(settings)
+    bulk, output, catalog = BulkScheduler(), LogOutput(sys.stdout.fileno()), Catalog(private_key)
+    tenants, limiter = Tenants(settings.tenant_keys, private_key.encode()), Limiter(shared)
+    telemetry = Telemetry(output, catalog, lambda: shared is None or shared.is_up)
+    routers = HttpClient(bulk)
+    handler = RequestHandler(tenants, catalog, limiter, telemetry, routers, bulk)
+    server = Server(handler.handle, bulk, _CLIENT_TIMEOUT_SECONDS)
+    configured = asyncio.Event()
+
+    def configure(config: Config) -> None:
+        handler.configure(config)
+        configured.set()
+
+    admin_app = _admin_app(telemetry, lambda: configured.is_set() and not stop.is_set())
+    admin = web.AppRunner(admin_app, access_log=None, shutdown_timeout=1)
+    async with AsyncExitStack() as stack:
+        stack.callback(output.close)
+        stack.callback(telemetry.flush)
+        stack.callback(routers.close)
+        stack.push_async_callback(limiter.close)
+        await admin.setup()
+        stack.push_async_callback(admin.cleanup)
+        port = await asyncio.get_running_loop().create_server(
+            server.accept, settings.host, settings.port, backlog=4096
+        )
+        stack.push_async_callback(server.close)
+        stack.callback(port.close)
+        await web.TCPSite(admin, settings.host, settings.admin_port).start()
+        log.info("Gateway %s listens on port %d", settings.gateway, settings.port)
+        duties = [follow(configure), tenants.follow_files(), server.close_idle_clients()]
+        duties += [keep_returning_memory(), *([shared.keep_leases()] if shared else [])]
+        # A gateway whose watch has crashed must not go on with keys that were withdrawn.
+        async with asyncio.TaskGroup() as tasks:
+            running = [tasks.create_task(duty) for duty in duties]
+            await stop.wait()
+            server.stopping = True
+            await _drain(settings, handler, port)
+            for task in running:
+                task.cancel()
+
+
+async def _drain(settings: Settings, handler: RequestHandler, port: asyncio.Server) -> None:
+    log.info("Stopping: new requests are accepted for %g more seconds", settings.linger_seconds)
+    await asyncio.sleep(settings.linger_seconds)
+    port.close()
+    with suppress(TimeoutError):
+        await asyncio.wait_for(handler.wait_until_idle(), settings.drain_seconds)
+    handler.interrupt_all()
+    await handler.wait_until_idle()
