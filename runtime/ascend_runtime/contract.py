@@ -29,7 +29,8 @@ PAIRING_LABEL: Final = f"{GROUP}/pairing"
 INSTANCE_SIZE_ANNOTATION: Final = f"{GROUP}/instance-size"
 # The ports on which this pod takes requests, comma-separated.
 HTTP_PORTS_ANNOTATION: Final = f"{GROUP}/http-ports"
-# Present if the pod asks for its service's key, and keeps its secrets out of its log.
+# Present on an engine pod that asks for its service's key and keeps its secrets out of its log,
+# and on a router that sends that key.
 GUARDED_ANNOTATION: Final = f"{GROUP}/guarded"
 
 # The init container that holds an engine back until its weights are in the model cache, and the

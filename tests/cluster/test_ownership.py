@@ -49,6 +49,7 @@ def test_drift_is_repaired_and_what_others_set_is_kept(cluster):
     container = {"name": "router", "resources": {"requests": {"cpu": "0.5"}}}
     router = {
         "service": {"type": "LoadBalancer", "annotations": {"ours": AWKWARD, "brief": "1"}},
+        "allowAnonymous": True,
         "podTemplate": {"spec": {"containers": [container]}},
     }
     before = start(cluster, SERVICE | {"router": router})

@@ -3,6 +3,7 @@
 import base64
 from pathlib import Path
 
+import openai
 import pytest
 
 from ascend_runtime import pins
@@ -96,6 +97,14 @@ def test_image_chat(cluster, oracle, mode, runner, graph_mode):
         kvTransfer={"mode": mode},
         runtime={"modelRunner": runner},
     )
+    # The router's own pod serves the images, on loopback.
+    store = pod["containers"][0] | {
+        "name": "store",
+        "image": f"ascend-operator:{pins.VERSION}",
+        "command": ["python3", "-m", "http.server", "8080", "--bind=127.0.0.1", "-d", "/images"],
+    }
+    spec["router"] = {"podTemplate": {"spec": pod | {"containers": [store]}}}
+    spec["model"]["mediaHosts"] = ["127.0.0.1:8080"]
     inline = "data:image/png;base64," + base64.b64encode((images / "red.png").read_bytes()).decode()
     question = {"type": "text", "text": "What colour is the circle?"}
 
@@ -116,11 +125,16 @@ def test_image_chat(cluster, oracle, mode, runner, graph_mode):
         answers = [ask(client, url) for url in urls]
         assert answers == [expected("red"), expected("blue")]
         assert answers[0] != answers[1]
+        assert ask(client, "http://127.0.0.1:8080/blue.png") == answers[1]
+        with pytest.raises(openai.BadRequestError, match="mediaHosts"):
+            ask(client, "http://localhost:8080/blue.png")
         received, computed = served.prompt_tokens(cluster, name)
         assert received > 0 and computed == 0
         (prefill,) = cluster.role(name, "prefill")
         with served.engine_client(cluster, prefill, PREFILL) as single_engine:
             assert [ask(single_engine, url) for url in urls] == answers
+            with pytest.raises(openai.APIStatusError, match="allowed domains"):
+                ask(single_engine, f"http://127.0.0.1:{PREFILL}/health")
 
 
 @extended  # DeepSeek-R1 in miniature has such ranks too.

@@ -661,6 +661,19 @@ spec:
                         maximum: 10000
                         minimum: 0
                         type: integer
+                      maxMediaBytes:
+                        default: 67108864
+                        description: The size of all media that one request names by URL. More gets 413.
+                          Four thirds of it count toward maxBufferedBytes.
+                        maximum: 1073741824
+                        minimum: 1
+                        type: integer
+                      mediaSeconds:
+                        default: 30
+                        description: How long the router may take to fetch all of one request's media.
+                        maximum: 3600
+                        minimum: 1
+                        type: integer
                     type: object
                     description: What one router accepts, and how long it waits.
                     default: {}

@@ -199,6 +199,11 @@ class RouterLimits(Model):
     """How often a stream may move to another instance after its engine failed in mid-answer."""
     max_recomputes: Annotated[int, Field(ge=0, le=10000)] = 32
     """How often a request is resubmitted after decode ran out of KV cache for it."""
+    max_media_bytes: Annotated[int, Field(ge=1, le=2**30)] = 64 * 2**20
+    """The size of all media that one request names by URL. More gets 413. Four thirds of it count
+    toward maxBufferedBytes."""
+    media_seconds: Annotated[int, Field(ge=1, le=3600)] = 30
+    """How long the router may take to fetch all of one request's media."""
 
 
 class Router(Model):

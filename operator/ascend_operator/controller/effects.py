@@ -193,7 +193,10 @@ class Effects:
 
     async def _start_all(self, records: list[Instance], desired: Desired) -> None:
         owner, site = self.service.owner, self.site
-        guarded = router.sends_key(owner.name, desired.router_objects, site)
+        # A router of 0.1.0 sends no key, and stays for as long as its successor cannot start.
+        routers = [p for p in self.service.deployment_pods if p.role == "router" and p.ready]
+        all_send_key = all(pod.guarded or pod.deadline for pod in routers)
+        guarded = all_send_key and router.sends_key(owner.name, desired.router_objects, site)
         # What refuses one instance will refuse its like, and may take seconds each time.
         refused: dict[tuple[str, str], Cause] = {}
         for record in records:

@@ -27,6 +27,8 @@ _KEY_FOLDER = "/var/run/ascend-inference/engine-key"
 _CODE_FOLDER = "/opt/ais-guard"
 # Routers fetch all media. No host has this name, so an engine fetches none, in whatever field.
 _NO_MEDIA = "--allowed-media-domains=fetched-by-the-router.invalid"
+# Our image sets this. In any other, vLLM would report the model and the hardware to its project.
+_NO_USAGE_REPORTS = "VLLM_NO_USAGE_STATS"
 
 
 def secret(service: str) -> Object:
@@ -77,7 +79,7 @@ def _wrap_launcher(pod_spec: Object, engine: Object, site: Site) -> None:
 
 
 def protect(pod: Object, engine: Object, service: str, site: Site) -> None:
-    """Make an engine pod ask for the key, fetch no media and keep its secrets out of its log."""
+    """Make an engine pod ask for the key, fetch no media, and keep its secrets to itself."""
     if any(map(uses_rust_server, engine["env"])):
         return
     pod_spec, package = pod["spec"], "ascend_runtime.guard"
@@ -87,6 +89,8 @@ def protect(pod: Object, engine: Object, service: str, site: Site) -> None:
     from_secrets = [v["name"] for v in engine["env"] if "secretKeyRef" in v.get("valueFrom", {})]
     if from_secrets:
         engine["env"] += common.plain({redaction.SECRET_VARIABLES: ",".join(from_secrets)})
+    if all(variable["name"] != _NO_USAGE_REPORTS for variable in engine["env"]):
+        engine["env"] += common.plain({_NO_USAGE_REPORTS: "1"})
     mount_key(pod_spec, engine, service)
     if contract.HTTP_PORTS_ANNOTATION in pod["metadata"]["annotations"]:
         engine["args"] += [_NO_MEDIA, f"--middleware={package}.middleware.RequireKey"]

@@ -79,12 +79,21 @@ class Revision:
         image = Image(self.release_image or image.reference, runtime.get("release", image.release))
         return Identity(profile.named(self.profile), self.default_image, image, roles, asked)
 
+    def _media_domains(self) -> list[str]:
+        """Routers fetch the media, so they enforce this flag of the engines."""
+        flag, decode = "--allowed-media-domains", self.templates["decode"]
+        # A template can be large, and this is asked at every reconciliation.
+        if flag.encode() not in decode.body:
+            return []
+        return list(map(str, decode.load()["meaning"]["decode"]["args"].get(flag, ())))
+
     def router_objects(self, service: str, site: Site) -> list[Object]:
         """Rendered anew, so that Helm values and the operator's image reach running services."""
         asked = orjson.loads(self.router_body)["meaning"]
         settings, drain_seconds = asked["router"], asked["timeouts"]["drainSeconds"]
+        media = router.Media(asked.get("model", {}).get("mediaHosts", ()), self._media_domains())
         found = router.objects(
-            service, Router.model_validate(settings), drain_seconds, site, self.pool
+            service, Router.model_validate(settings), drain_seconds, site, self.pool, media
         )
         return found + (kv_pool.objects(service, self.kv_pool, site) if self.kv_pool else [])
 

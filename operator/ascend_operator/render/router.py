@@ -1,11 +1,13 @@
 """What a service has once: its routers, their access, its Services and its network policy."""
 
-from typing import Final
+from collections.abc import Sequence
+from typing import Final, NamedTuple
 
 from ascend_operator.api.base import Object
 from ascend_operator.api.site import Site
 from ascend_operator.api.spec import Router, RouterLimits, SecretKey
 from ascend_operator.plan import names, ports
+from ascend_operator.plan.command import escape
 from ascend_operator.render import common, guard, limits
 from ascend_operator.render.merge import merge
 from ascend_runtime import contract
@@ -25,6 +27,16 @@ LEAVE_A_LOST_NODE: Final = [
     }
     for state in ("not-ready", "unreachable")
 ]
+
+
+class Media(NamedTuple):
+    """The hosts of spec.model.mediaHosts, and those of decode's --allowed-media-domains."""
+
+    hosts: Sequence[str] = ()
+    domains: Sequence[str] = ()
+
+
+_PUBLIC_MEDIA = Media()
 
 
 def named(api_version: str, kind: str, name: str, **body: object) -> Object:
@@ -58,6 +70,11 @@ def _own_container(pod: Object) -> Object:
     return found
 
 
+def _media_flags(media: Media) -> list[str]:
+    lists = {"--media-hosts": media.hosts, "--media-domains": media.domains}
+    return [escape(f"{flag}={' '.join(hosts)}") for flag, hosts in lists.items() if hosts]
+
+
 def sends_key(service: str, rendered: list[Object], site: Site) -> bool:
     """Whether the routers among these objects can reach an engine that asks for its key."""
     deployments = {i["metadata"]["name"]: i for i in rendered if i["kind"] == "Deployment"}
@@ -65,7 +82,9 @@ def sends_key(service: str, rendered: list[Object], site: Site) -> bool:
     return guard.knows_keys(_own_container(pod)["image"], site)
 
 
-def _router_pod(service: str, router: Router, drain_seconds: int, site: Site) -> Object:
+def _router_pod(
+    service: str, router: Router, drain_seconds: int, site: Site, media: Media
+) -> Object:
     container = {
         "name": CONTAINER,
         "image": site.operator_image,
@@ -76,6 +95,7 @@ def _router_pod(service: str, router: Router, drain_seconds: int, site: Site) ->
             f"--admin-port={ports.ROUTER_ADMIN}",
             f"--drain-seconds={drain_seconds}",
             *_limit_flags(router.limits),
+            *_media_flags(media),
         ],
         "ports": [
             {"name": "http", "containerPort": ports.ROUTER_HTTP},
@@ -97,7 +117,10 @@ def _router_pod(service: str, router: Router, drain_seconds: int, site: Site) ->
         "labelSelector": {"matchLabels": common.labels(service, "router")},
     }
     pod: Object = {
-        "metadata": {"labels": common.labels(service, "router")},
+        "metadata": {
+            "labels": common.labels(service, "router"),
+            "annotations": {contract.GUARDED_ANNOTATION: "true"},
+        },
         "spec": {
             "serviceAccountName": names.router(service),
             "enableServiceLinks": False,
@@ -173,7 +196,12 @@ def _network_policies(service: str, site: Site, pool: str) -> list[Object]:
 
 
 def objects(
-    service: str, router: Router, drain_seconds: int, site: Site, pool: str
+    service: str,
+    router: Router,
+    drain_seconds: int,
+    site: Site,
+    pool: str,
+    media: Media = _PUBLIC_MEDIA,
 ) -> list[Object]:
     """The router objects of a service. They hold no state, so they follow today's Helm values."""
     name = names.router(service)
@@ -181,7 +209,7 @@ def objects(
         "selector": {"matchLabels": common.labels(service, "router")},
         "strategy": {"rollingUpdate": {"maxSurge": 1, "maxUnavailable": 0}},
         "revisionHistoryLimit": 1,
-        "template": _router_pod(service, router, drain_seconds, site),
+        "template": _router_pod(service, router, drain_seconds, site, media),
     }
     return [
         *(_network_policies(service, site, pool) if site.network_policy else []),

@@ -27,6 +27,8 @@ from ascend_runtime.router.fleet.watchdog import Watchdog
 from ascend_runtime.router.front.gateway_keys import TrustedGateways
 from ascend_runtime.router.front.handler import RequestHandler
 from ascend_runtime.router.front.keys import ApiKeys
+from ascend_runtime.router.front.media.download import Downloader
+from ascend_runtime.router.front.media.inlining import MediaInliner
 from ascend_runtime.router.settings import Settings
 from ascend_runtime.router.telemetry.access_log import AccessLog
 from ascend_runtime.router.telemetry.metrics import Metrics
@@ -65,16 +67,23 @@ async def serve_until(
     peers = Peers(settings, fleet, balancer)
     metrics = Metrics(fleet, balancer, peers, {"access": output, "router": standard_error()})
     backend = Backend(settings, fleet, balancer, engines, prober, metrics)
-    handler = RequestHandler(backend, keys, bulk, access)
+    downloader = Downloader(settings)
+    handler = RequestHandler(backend, keys, MediaInliner(settings, downloader), bulk, access)
     most_clients = settings.max_requests + settings.max_queued + _SPARE_CONNECTIONS
     server = Server(handler.handle, bulk, settings.client_timeout_seconds, most_clients)
     admin = web.AppRunner(
         admin_app(fleet, metrics, stop.is_set, engine_key), access_log=None, shutdown_timeout=1
     )
+
+    def see_pods(pods: dict[str, Object]) -> None:
+        fleet.update(pods)
+        downloader.pods = pods
+
     async with AsyncExitStack() as stack:
         stack.callback(output.close)
         stack.callback(access.flush)
         stack.callback(engines.close)
+        stack.push_async_callback(downloader.close)
         await admin.setup()
         stack.push_async_callback(admin.cleanup)
         port = await asyncio.get_running_loop().create_server(
@@ -84,7 +93,7 @@ async def serve_until(
         stack.callback(port.close)
         await web.TCPSite(admin, settings.host or None, settings.admin_port).start()
         log.info("Routing %s on port %d", settings.service, settings.port)
-        duties = [follow_pods(fleet.update), server.close_idle_clients(), keep_returning_memory()]
+        duties = [follow_pods(see_pods), server.close_idle_clients(), keep_returning_memory()]
         duties += balancer.run(), prober.run(), peers.run()
         if settings.api_key_file:
             duties.append(keys.follow_file())

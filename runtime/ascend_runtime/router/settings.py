@@ -41,6 +41,10 @@ class Settings:
     attempts: int = _flag(3, "engine failures without output after which a request fails")
     max_moves: int = _flag(2, "moves of a stream whose engine fails in mid-answer", least=0)
     max_recomputes: int = _flag(32, "resubmissions of a request that decode hands back", least=0)
+    max_media_bytes: int = _flag(64 * _MIB, "size of all media that one request names by URL")
+    media_seconds: float = _flag(30.0, "time to fetch all of one request's media", least=0.01)
+    media_hosts: str = _flag("", "hosts without a public address that may serve media, by spaces")
+    media_domains: str = _flag("", "if given, the only other hosts that a media URL may name")
     # These two come from variables. The file has one key on each line, and may change.
     api_key_file: str | None = None
     api_key: str | None = field(default=None, repr=False)

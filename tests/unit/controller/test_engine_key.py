@@ -54,3 +54,16 @@ async def test_a_log_that_no_guard_has_redacted_is_kept_only_if_it_holds_no_secr
     await rig.settle()
     (kept,) = rig.of_kind("ConfigMap").values()
     assert ("last words" in kept["data"]["chat-decode-0-e1-0"]) == is_kept
+
+
+async def test_no_engine_asks_for_the_key_while_a_released_router_still_serves():
+    rig = Rig()
+    await rig.settle()
+    labels = {contract.SERVICE_LABEL: "chat", contract.ROLE_LABEL: "router"}
+    metadata = {"name": "old-router", "namespace": "default", "labels": labels}
+    spec = {"containers": [{"image": "ascend-operator:0.1.0"}]}
+    rig.store("/pods/old-router", {"kind": "Pod", "metadata": metadata, "spec": spec})
+    await rig.settle()
+    rig.edit(decode={"replicas": 2})
+    await rig.settle()
+    assert "no key: decode-1." in rig.status.condition("EnginesGuarded").message

@@ -10,6 +10,7 @@ from ascend_operator.api.spec import Spec
 from ascend_operator.api.status import Status
 from ascend_operator.render import guard, objects, revision
 from ascend_runtime import contract, pins
+from ascend_runtime.router.settings import parse_settings
 from tests.unit.plan import rendering
 
 SPEC = {"accelerator": "A2", "model": {"uri": "pvc://models/Qwen3-8B"}, "decode": {}}
@@ -69,3 +70,20 @@ def test_engines_ask_for_no_key_that_their_routers_may_not_send(image, sends_key
     pod = pod_of(router={"podTemplate": template})
     assert bool(middleware(pod)) == sends_key
     assert (contract.GUARDED_ANNOTATION in pod["metadata"]["annotations"]) == sends_key
+
+
+@pytest.mark.parametrize("given", [None, "0"])
+def test_a_stock_image_reports_no_usage_unless_it_is_asked_to(given):
+    env = [{"name": "VLLM_NO_USAGE_STATS", "value": given}] if given else []
+    pod = pod_of(runtime={"image": f"vllm-ascend:v{pins.VLLM_ASCEND}"}, decode={"env": env})
+    variables = pod["spec"]["containers"][0]["env"]
+    assert [v["value"] for v in variables if v["name"] == "VLLM_NO_USAGE_STATS"] == [given or "1"]
+
+
+def test_the_router_is_told_where_media_may_come_from():
+    model = SPEC["model"] | {"mediaHosts": ["b.svc:9000", "a.svc"]}
+    decode = {"args": ["--allowed_media_domains", "cdn.example"]}
+    made = rendering.everything(Spec.model_validate(SPEC | {"model": model, "decode": decode}))
+    (deployment,) = (item for item in made if item["kind"] == "Deployment")
+    settings = parse_settings(deployment["spec"]["template"]["spec"]["containers"][0]["args"])
+    assert (settings.media_hosts, settings.media_domains) == ("a.svc b.svc:9000", "cdn.example")

@@ -15,6 +15,7 @@ from ascend_runtime.router.dispatch.one_rank import OneRankCall
 from ascend_runtime.router.dispatch.response import Response
 from ascend_runtime.router.dispatch.retries import Backend
 from ascend_runtime.router.front.keys import ApiKeys
+from ascend_runtime.router.front.media.inlining import MediaInliner
 from ascend_runtime.router.front.queue import Capacity, Reservation
 from ascend_runtime.router.protocol.forms import parse_form
 from ascend_runtime.router.protocol.json_body import parse_object, to_json
@@ -32,10 +33,15 @@ class RequestHandler:
     """Handles each request from its headers to its line in the access log."""
 
     def __init__(
-        self, backend: Backend, keys: ApiKeys, bulk: BulkScheduler, access: AccessLog
+        self,
+        backend: Backend,
+        keys: ApiKeys,
+        media: MediaInliner,
+        bulk: BulkScheduler,
+        access: AccessLog,
     ) -> None:
         self._backend, self._settings = backend, backend.settings
-        self._keys, self._bulk, self._access = keys, bulk, access
+        self._keys, self._media, self._bulk, self._access = keys, media, bulk, access
         self._capacity = capacity = Capacity(backend.settings)
         backend.metrics.queued_requests.set_function(lambda: len(capacity.queued))
         backend.metrics.held_bytes.labels("bodies").set_function(lambda: capacity.body_bytes)
@@ -100,17 +106,18 @@ class RequestHandler:
             response.record.queue_seconds = reservation.waited_seconds
             if len(request.body) >= LARGE_BYTES:
                 await self._bulk.wait()
-            await self._dispatch(route, response)
+            await self._dispatch(route, response, reservation)
             response.leave_queue()
             await request.client.catch_up()
         finally:
             self._capacity.leave(reservation)
 
-    async def _dispatch(self, route: Route, response: Response) -> None:
+    async def _dispatch(self, route: Route, response: Response, held: Reservation) -> None:
         """No variable here keeps the parsed body, which is larger than the one that was sent."""
         backend, request, path = self._backend, response.request, route.engine_path or route.path
+        take_json = partial(self._take_json, path, response, held)
         if route.kind is RouteKind.GENERATION:
-            inference = inference_of(path, self._take_json(response), self._settings.max_choices)
+            inference = inference_of(path, await take_json(), self._settings.max_choices)
             await generate(backend, response, inference)
         elif route.kind is RouteKind.AUDIO:
             form = await parse_form(request.headers.get(b"content-type", b""), request.body)
@@ -118,18 +125,19 @@ class RequestHandler:
             call = OneRankCall(backend, response, path, form.pieces, form.content_type)
             await call.run("audio", generates=True)
         else:
-            body = [to_json(self._take_json(response))] if route.method == b"POST" else []
+            body = [to_json(await take_json())] if route.method == b"POST" else []
             computes = "pooling" if route.kind is RouteKind.POOLING else None
             await OneRankCall(backend, response, path, body).run(computes)
 
-    @staticmethod
-    def _take_json(response: Response) -> Object:
+    async def _take_json(self, path: str, response: Response, held: Reservation) -> Object:
         raw, response.request.body = response.request.body, bytearray()
         body = parse_object(raw)
         if isinstance(model := body.get("model"), str):
             response.record.model = model
         refuse_transfer_fields(body)
-        return response.dialect.request(body)
+        body = response.dialect.request(body)
+        await self._media.inline(path, body, partial(self._capacity.count_media, held))
+        return body
 
     async def _read_body(self, request: Request, reservation: Reservation, declared: int) -> None:
         async def make_room(received: int) -> int:

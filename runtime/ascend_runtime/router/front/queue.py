@@ -91,6 +91,12 @@ class Capacity:
         elif not await self._wait(held, self._for_turn):
             raise self._too_many_requests()
 
+    def count_media(self, held: Reservation, more_bytes: int) -> None:
+        """Count media that joins a running request's body."""
+        self._resize(held, held.body_bytes + more_bytes)
+        if self.body_bytes > self._most_bytes:
+            raise self._too_many_bytes("body")
+
     def count_answer(self, held: Reservation, more_bytes: int) -> None:
         """Count more of an unstreamed answer. A small one is never refused for others' sake."""
         held.answer_bytes += more_bytes

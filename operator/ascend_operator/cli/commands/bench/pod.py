@@ -22,7 +22,8 @@ import json, os, sys
 from vllm.benchmarks import serve
 from vllm.utils.argparse_utils import FlexibleArgumentParser
 
-if keys := os.environ.get("{contract.API_KEY}", "").split():
+lines = map(str.split, os.environ.get("{contract.API_KEY}", "").lstrip("\\ufeff").splitlines())
+if keys := [words[0] for words in lines if len(words) == 1 and not words[0].startswith("#")]:
     os.environ["OPENAI_API_KEY"] = keys[0]
 parser = FlexibleArgumentParser()
 serve.add_cli_args(parser)

@@ -1,0 +1,55 @@
+"""Where a request, in the form that engines get, names media."""
+
+import re
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from ascend_runtime.kube import Object
+
+_KINDS = {"image_url": "image", "audio_url": "audio", "video_url": "video"}
+# vLLM fetches a URL whose scheme begins with "http". It reads `data:` and `file:` itself.
+_NEVER_FETCHED = re.compile(r"(?!http)[a-z][a-z0-9+.-]{0,31}:", re.IGNORECASE | re.ASCII)
+# A batch of conversations is a list of lists of messages.
+_MOST_LISTS = 2
+
+
+class Reference(NamedTuple):
+    """A URL in a body, with the place that its bytes will take."""
+
+    url: str
+    kind: str
+    holder: Any
+    key: str | int
+
+
+def _content_parts(value: object, lists: int = 0) -> Iterator[Object]:
+    """Messages, documents to score and inputs to embed all keep their parts in `content`."""
+    if isinstance(value, dict):
+        if isinstance(content := value.get("content"), list):
+            yield from (part for part in content if isinstance(part, dict))
+    # A list of token ids may be long, and holds nothing else.
+    elif isinstance(value, list) and value and lists < _MOST_LISTS and type(value[0]) is not int:
+        for item in value:
+            yield from _content_parts(item, lists + 1)
+
+
+def _places(path: str, body: Object) -> Iterator[tuple[str, Any, str | int]]:
+    if path == "/v2/embed" and isinstance(images := body.get("images"), list):
+        yield from (("image", images, index) for index in range(len(images)))
+    for value in body.values():
+        for part in _content_parts(value):
+            # vLLM also takes a part without a type, or with a type that its fields belie.
+            for field in _KINDS.keys() & part.keys():
+                if not isinstance(part[field], dict):
+                    yield _KINDS[field], part, field
+                elif "url" in part[field]:
+                    yield _KINDS[field], part[field], "url"
+
+
+def references(path: str, body: Object) -> list[Reference]:
+    """Every URL that an engine might fetch."""
+    return [
+        Reference(url, kind, holder, key)
+        for kind, holder, key in _places(path, body)
+        if (url := holder[key]) and isinstance(url, str) and not _NEVER_FETCHED.match(url)
+    ]
