@@ -29,7 +29,9 @@ from benchmarks.router_engine import TOKEN_TEXT
 from tests.support.router_pods import free_ports, router_command
 
 DIRECT, OURS, PEER, EARLIER = "direct", "ours", "vllm-router", "earlier"
-MOST_ADDED_LATENCY, MOST_PACED_CPU = 1.0, 1.2
+MOST_ADDED_LATENCY, MOST_PACED_CPU = 0.8, 1.0
+# Two runs of one router differ by about this much.
+MOST_CPU_TO_EARLIER = 1.05
 CHECKOUT = Path(__file__).parents[1]
 
 
@@ -47,14 +49,13 @@ class Load:
 
 WHOLE = Load("unstreamed", clients=1, requests_each=300, tokens=1, stream=False)
 SHORT = Load("streamed", clients=1, requests_each=300, tokens=1)
-FLOOD = Load("flat out", clients=32, requests_each=1, tokens=2000)
-# A stop string makes our router replay the stream if it has to move.
-FLOOD_WITH_STOP = Load("flat out, stop string", 32, 1, tokens=2000, stop=("never",))
-# Flat out, the engines' core is the limit. Here the router's is.
+# The router's core is the limit here.
 BURSTS = Load("in bursts", 32, 1, tokens=2000, chunks_a_step=16)
+# A stop string makes our router replay the stream if it has to move.
+BURSTS_WITH_STOP = Load("in bursts, stop string", 32, 1, 2000, stop=("never",), chunks_a_step=16)
 # Slow enough for every chunk to be read and written by itself, as with a real engine.
 PACED = Load("paced", clients=64, requests_each=1, tokens=60, step_seconds=0.01)
-UNPACED = (FLOOD, FLOOD_WITH_STOP, BURSTS)
+UNPACED = (BURSTS, BURSTS_WITH_STOP)
 LOADS = (WHOLE, SHORT, *UNPACED, PACED)
 
 
@@ -80,7 +81,6 @@ class Sample:
     chunks_per_second: float
     cpu_us_per_request: float
     cpu_us_per_chunk: float
-    busy_percent: float
 
 
 class Client(asyncio.Protocol):
@@ -166,7 +166,6 @@ async def measure(target: Target, load: Load) -> Sample:
         chunks_per_second=chunks / wall,
         cpu_us_per_request=cpu / len(responses) * 1e6,
         cpu_us_per_chunk=cpu / chunks * 1e6,
-        busy_percent=cpu / wall * 100,
     )
 
 
@@ -227,7 +226,6 @@ def report(samples: Samples) -> bool:
     for load in UNPACED:
         row("CPU per chunk (µs)", load, "cpu_us_per_chunk")
     paced = row("CPU per chunk (µs)", PACED, "cpu_us_per_chunk")
-    row("Router's core busy (%)", FLOOD, "busy_percent")
     goals = {
         f"added latency at most {MOST_ADDED_LATENCY} times vllm-router's": (
             max(latency) <= MOST_ADDED_LATENCY
@@ -235,11 +233,11 @@ def report(samples: Samples) -> bool:
         f"CPU per paced chunk at most {MOST_PACED_CPU} times vllm-router's": paced
         <= MOST_PACED_CPU,
     }
-    for load in UNPACED if (FLOOD, EARLIER) in samples else ():
+    for load in LOADS if (PACED, EARLIER) in samples else ():
         rounds = zip(samples[load, OURS], samples[load, EARLIER], strict=True)
-        ratio = median(ours.chunks_per_second / old.chunks_per_second for ours, old in rounds)
-        print(f"| Chunks a second, to the earlier router's, {load.name} | | | | {ratio:.2f} |")
-        goals[f"no fewer chunks a second than earlier, {load.name}"] = ratio >= 1
+        ratio = median(ours.cpu_us_per_request / old.cpu_us_per_request for ours, old in rounds)
+        print(f"| CPU to the earlier router's, {load.name} | | | | {ratio:.2f} |")
+        goals[f"no more CPU than earlier, {load.name}"] = ratio <= MOST_CPU_TO_EARLIER
     print()
     for goal, met in goals.items():
         print(f"{'Met' if met else 'MISSED'}: {goal}")
@@ -280,7 +278,7 @@ def main() -> int:
     ]
     routers = {
         (OURS, ours): router_command(sys.executable, pods, ours, admin),
-        (PEER, peer): router_peer.command(prefill, decode, peer, peer_metrics),
+        (PEER, peer): router_peer.command([prefill], decode, peer, peer_metrics),
     }
     os.sched_setaffinity(0, {load_core})
     with ExitStack() as stack:

@@ -15,7 +15,7 @@ import uvloop
 TOKEN_TEXT = b'"content":" token"'
 _HEAD = {"id": "chatcmpl-" + "0" * 32, "created": 1, "model": "scripted"}
 _CONTENT_LENGTH = re.compile(rb"content-length: *(\d+)", re.IGNORECASE)
-_HAND_OVER = {
+HAND_OVER = {
     "do_remote_prefill": True,
     "do_remote_decode": False,
     "remote_block_ids": [[1, 2, 3, 4]],
@@ -72,7 +72,7 @@ class Connection(asyncio.Protocol):
                     **_HEAD,
                     "choices": [{"index": 0, "message": message, "finish_reason": "length"}],
                     "usage": {"prompt_tokens": 256, "completion_tokens": 1, "total_tokens": 257},
-                    "kv_transfer_params": _HAND_OVER if transfer.get("do_remote_decode") else None,
+                    "kv_transfer_params": HAND_OVER if transfer.get("do_remote_decode") else None,
                 }
             )
 

@@ -19,7 +19,7 @@ def install() -> Path:
     return cache.ensure(cache.root() / f"vllm-router-{VERSION}", build) / "bin/vllm-router"
 
 
-def command(prefill_port: int, decode_port: int, port: int, metrics_port: int) -> list[str]:
+def command(prefill_ports: list[int], decode_port: int, port: int, metrics_port: int) -> list[str]:
     return [
         str(install()),
         "--host=127.0.0.1",
@@ -29,7 +29,7 @@ def command(prefill_port: int, decode_port: int, port: int, metrics_port: int) -
         "--vllm-pd-disaggregation",
         # The mode that speaks the pull protocol of vllm-ascend's connectors.
         "--kv-connector=nixl",
-        *("--prefill", f"http://127.0.0.1:{prefill_port}"),
+        *(word for each in prefill_ports for word in ("--prefill", f"http://127.0.0.1:{each}")),
         *("--decode", f"http://127.0.0.1:{decode_port}"),
         # It then logs nothing per request, while ours writes its access log.
         "--log-level=error",

@@ -8,6 +8,7 @@ import functools
 import itertools
 import json
 import math
+import re
 import signal
 import threading
 
@@ -162,6 +163,30 @@ def test_keys_are_needed_change_with_no_restart_and_are_shown_nowhere(service):
     logs = cluster.kubectl("logs", "-l", "ascend-inference.dev/service", "--tail=-1")
     assert '"route":"/v1/models"' in logs
     assert KEY not in shown + logs + cluster.describe(NAME)
+
+
+def test_a_conversations_later_turn_hits_the_cache_of_one_of_two_prefills(service):
+    cluster = service.cluster
+
+    def of_prefills(name):
+        every = [cluster.metrics(pod, 8100) for pod in cluster.role(NAME, "prefill")]
+        return [next(item for item in each.items() if item[0].startswith(name)) for each in every]
+
+    def hits():
+        return [value for _, value in of_prefills("vllm:prefix_cache_hits_total")]
+
+    before = hits()
+    # Dealt in turn, each of three conversations would come back to the other instance.
+    for turn in ("", " w41 w42"):
+        for first, dialect in enumerate(DIALECTS, start=50):
+            service.clients.ask(dialect, NAME, f"w{first} " * 140 + "w40" + turn, 1, stream=False)
+    # Each finds its one whole block.
+    until(
+        lambda: sorted(b - a for a, b in zip(before, hits(), strict=True)) == [128, 256], 20, hits
+    )
+    infos = [labels for labels, _ in of_prefills("vllm:cache_config_info")]
+    tokens = sum(int(re.search(r'kv_cache_size_tokens="(\d+)"', info)[1]) for info in infos)
+    assert service.router_metric('cache_size_tokens{role="prefill"}') == tokens
 
 
 def test_monitors_find_every_metrics_port_and_no_other(api):

@@ -105,6 +105,7 @@ def test_the_tutorial(reader, sandbox_name, tmp_path):
     assert (run["devices"], found) == (1, [(1, 2, 8), (2, 2, 8)])
     assert all(0 < p["ttftMedianMs"] < 1000 * p["seconds"] for p in run["points"])
     assert (tmp_path / "run.svg").read_text().count("<circle") == 6
+    replay_a_trace(cluster, tmp_path / "trace.jsonl")
     until(lambda: not cluster.labelled("ascend-inference.dev/bench"))
 
     log = cluster.aisctl("logs", "chat", "decode-0").stdout
@@ -113,6 +114,21 @@ def test_the_tutorial(reader, sandbox_name, tmp_path):
     follow_through_a_crash(cluster, tmp_path / "followed")
     reader.block("sandbox down")
     assert reader.blocks == []
+
+
+def replay_a_trace(cluster, file):
+    lengths = [(300, [1]), (300, [1]), (600, [1, 2])]
+    rows = [
+        {"timestamp": 4000 * at, "input_length": length, "output_length": 2, "hash_ids": ids}
+        for at, (length, ids) in enumerate(lengths)
+    ]
+    file.write_text("\n".join(map(json.dumps, rows)))
+    replayed = cluster.aisctl("bench", "chat", f"--trace={file}", "--speed=4", "-o", "json")
+    assert "1 of 3 requests" in replayed.stderr
+    (point,) = json.loads(replayed.stdout)["points"]
+    assert (point["completed"], point["outputTokens"], point["seconds"] > 1) == (2, 4, True)
+    (router,) = cluster.role("chat", "router")
+    assert cluster.metrics(router, 9000)['ais_router_cached_tokens_total{counted_by="router"}'] > 0
 
 
 def follow_through_a_crash(cluster, file):

@@ -7,6 +7,7 @@ from typing import NamedTuple
 from ascend_operator.api.base import Object
 from ascend_operator.lifecycle.causes import Cause, Reason, one_line
 from ascend_runtime import contract
+from ascend_runtime.router.fleet.traits import TRAITS_ANNOTATION
 
 __all__ = ["Pod", "last_warnings", "one_line", "pod"]
 
@@ -73,6 +74,8 @@ class Pod(NamedTuple):
     guarded: bool = False
     # One of its variables comes from a Secret, or holds a URL with a password.
     holds_secrets: bool = False
+    # It takes requests, and a release that told the router nothing of its flags started it.
+    lacks_traits: bool = False
 
 
 def _seconds(timestamp: str | None) -> float:
@@ -225,6 +228,8 @@ def pod(raw: Object) -> Pod:
         instance_size=_number(annotations.get(contract.INSTANCE_SIZE_ANNOTATION, "")),
         guarded=contract.GUARDED_ANNOTATION in annotations,
         holds_secrets=_holds_secrets(spec),
+        lacks_traits=contract.HTTP_PORTS_ANNOTATION in annotations
+        and TRAITS_ANNOTATION not in annotations,
     )
 
 

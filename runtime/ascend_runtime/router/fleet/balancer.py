@@ -28,7 +28,8 @@ _HELD_PER_OWED = 8
 _GUESSED_CACHE_TOKENS = 2_000_000
 # For all ranks together, which bounds the memory of their cache models.
 MOST_BLOCKS = 400_000
-_MOST_WAITS = 4096
+# A prefix's waits are halved in this many choices, so that only a popular one is copied.
+_WAIT_HALF_LIFE, _MOST_WAITS = 128, 4096
 _SUSPECT_SECONDS = 5
 
 # Is told of each change in this router's load on a rank, and of each prompt that it sends there.
@@ -121,8 +122,9 @@ class Balancer:
         self._turns = count(1)
         # Sums over recent prompts, which give the bytes for a token.
         self._recent_bytes, self._recent_tokens = 4000.0, 1000.0
-        # By a prefix's last block: the work that requests have waited behind, to find it cached.
-        self._waits: OrderedDict[int, int] = OrderedDict()
+        # By a prefix's last block: the work that requests have waited behind, to find it cached,
+        # and the choice at which that was last added to.
+        self._waits: OrderedDict[int, tuple[float, int]] = OrderedDict()
 
     async def run(self) -> NoReturn:
         """Bring the tokens that streams hold up to date, so that no single token has to."""
@@ -228,7 +230,8 @@ class Balancer:
         # A prefix that many requests share would draw them all to one rank. Once they have waited
         # there for as long as a miss costs, the next of them takes it to another.
         shared = hashes[longest - 1] if longest else -1
-        waited = self._waits.pop(shared, 0)
+        turn, (waited, then) = next(self._turns), self._waits.pop(shared, (0, 0))
+        waited *= 0.5 ** ((turn - then) / _WAIT_HALF_LIFE)
         weight = _MISS_WEIGHT * self._recent_tokens / self._recent_bytes
         savings = {blocks: weight * BLOCK_ENDS[blocks] for blocks in set(cached)}
         savings[longest] -= waited
@@ -238,7 +241,7 @@ class Balancer:
         ]
         chosen = costs.index(min(costs))
         if longest and cached[chosen] == longest:
-            self._waits[shared] = waited + works[chosen] - min(works)
+            self._waits[shared] = waited + works[chosen] - min(works), turn
             if len(self._waits) > _MOST_WAITS:
                 self._waits.popitem(last=False)
         return ranks[chosen], cached[chosen]

@@ -87,7 +87,9 @@ class Metrics:
         gauge("peers", "Other routers whose hints arrive.").set_function(lambda: len(peers.heard))
         in_flight = gauge("requests_in_flight", "Requests counted against engines.", ["role"])
         ranks = gauge("routable_ranks", "Data-parallel ranks that take requests.", ["role"])
+        caches = gauge("cache_size_tokens", "The KV caches of those ranks together.", ["role"])
         for role in ("prefill", "decode"):
+            caches.labels(role).set_function(partial(_cache_tokens, fleet, role))
             in_flight.labels(role).set_function(partial(fleet.requests_in_flight, role))
             ranks.labels(role).set_function(partial(_count_ranks, fleet, role))
         self.time_to_first_token = histogram(
@@ -126,6 +128,10 @@ class Metrics:
         if cached is not None:
             self._sampled.reported_prompt_tokens += record.usage.get("prompt_tokens") or 0
             self._sampled.reported_cached_tokens += cached
+
+
+def _cache_tokens(fleet: Fleet, role: str) -> int:
+    return sum(rank.cache_tokens or 0 for rank in fleet.routable_ranks(role))
 
 
 def _count_ranks(fleet: Fleet, role: str) -> int:

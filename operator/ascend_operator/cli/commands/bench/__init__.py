@@ -1,1 +1,4 @@
-"""`aisctl bench`: `pod` runs vLLM's benchmark, `results` shows it, `command` joins the two."""
+"""`aisctl bench`: `pod` runs vLLM's benchmark, `results` shows it, `command` joins the two.
+
+`trace` reads a trace, and `replay` gives it to the pod.
+"""

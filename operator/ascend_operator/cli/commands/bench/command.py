@@ -9,6 +9,7 @@ import time
 from collections.abc import AsyncIterator
 from datetime import UTC, datetime
 from pathlib import Path
+from statistics import fmean
 
 from pydantic.alias_generators import to_camel
 
@@ -17,7 +18,7 @@ from ascend_operator.api.spec import Parallelism
 from ascend_operator.api.status import Status
 from ascend_operator.cli import terminal
 from ascend_operator.cli.commands import history, status
-from ascend_operator.cli.commands.bench import pod, results
+from ascend_operator.cli.commands.bench import pod, replay, results, trace
 from ascend_operator.cli.errors import CommandError
 from ascend_operator.lifecycle import observed
 from ascend_operator.plan import layout
@@ -26,9 +27,25 @@ from ascend_runtime.kube import Kube, path_of
 
 _REQUESTS_PER_STREAM = 4
 _FEWEST_REQUESTS = 8
+_RANDOM_DEFAULTS = {"concurrency": [1, 4, 16], "input_tokens": 1024, "output_tokens": 128}
+_REPORT_FLAGS = ("--percentile-metrics=ttft,tpot", "--metric-percentiles=99", "--disable-tqdm")
 _POLL_SECONDS = 2
 # How long the pod may lack a node or its image.
 _TROUBLE_SECONDS = 60
+
+
+def complete(arguments: argparse.Namespace) -> None:
+    """Refuse the options that would have no effect, and give the others their defaults."""
+    if arguments.speed and not arguments.trace:
+        raise CommandError("--speed needs --trace.")
+    if arguments.trace and arguments.load:
+        raise CommandError("--trace needs a service's name in place of --load.")
+    for name, default in _RANDOM_DEFAULTS.items():
+        if getattr(arguments, name) is None:
+            setattr(arguments, name, default)
+        elif arguments.trace:
+            flag = "--" + name.replace("_", "-")
+            raise CommandError(f"A trace has its own times and lengths. Remove {flag}.")
 
 
 def _devices(now: Status, revisions: dict[str, Revision]) -> int:
@@ -56,25 +73,47 @@ def _flags(arguments: argparse.Namespace, seed: int) -> list[list[str]]:
             f"--num-prompts={requests(concurrency)}",
             # Prompts that were seen before would come from the prefix cache.
             f"--seed={seed + index}",
-            "--percentile-metrics=ttft,tpot",
-            "--metric-percentiles=99",
-            "--disable-tqdm",
+            *_REPORT_FLAGS,
         ]
         for index, concurrency in enumerate(arguments.concurrency)
     ]
 
 
+def _max_length(revision: Revision) -> int | None:
+    decode = revision.identity().roles["decode"]
+    limit: int | None = decode["decode"].get("maxLength") or decode["model"].get("maxLength")
+    return limit
+
+
 def _check_length(arguments: argparse.Namespace, revision: Revision) -> None:
-    decode, asked = (
-        revision.identity().roles["decode"],
-        arguments.input_tokens + arguments.output_tokens,
-    )
-    limit = decode["decode"].get("maxLength") or decode["model"].get("maxLength")
+    limit, asked = _max_length(revision), arguments.input_tokens + arguments.output_tokens
     if limit and asked > limit:
         raise CommandError(
             f"A request would have {asked} tokens, and {arguments.name} takes {limit}. "
             "Lower --input-tokens or --output-tokens."
         )
+
+
+def _replaying_pod(
+    service: Object, revision: Revision, run: results.Run, arguments: argparse.Namespace
+) -> tuple[Object, results.Run]:
+    """The pod that replays the trace, and the run with the trace's name and mean lengths."""
+    given = trace.load(arguments.trace)[: arguments.requests]
+    requests, speed = replay.fitting(given, _max_length(revision)), arguments.speed or 1
+    if (seconds := requests[-1].timestamp / 1000 / speed) >= arguments.timeout:
+        raise CommandError(
+            f"The trace lasts {terminal.duration(seconds)}. Raise --timeout or --speed, "
+            "or add --requests."
+        )
+    described = {
+        "trace": f"{Path(arguments.trace).name} at {speed:g}x",
+        "input_tokens": round(fmean(request.input_length for request in requests)),
+        "output_tokens": round(fmean(request.output_length for request in requests)),
+    }
+    flags = [*replay.flags(requests, speed), *_REPORT_FLAGS]
+    manifest = pod.render(service, revision, [flags], arguments.timeout)
+    replay.attach(manifest["spec"]["containers"][0], requests, run.seed)
+    return manifest, run.model_copy(update=described)
 
 
 async def _measurements(kube: Kube, path: str, expected: int) -> AsyncIterator[Object]:
@@ -113,7 +152,6 @@ async def _measure(
         raise CommandError(f"{name} does not serve. Wait for it with: aisctl wait {name}")
     revisions = {e.revision.name: e.revision for e in await history.entries(kube, service)}
     revision = revisions[now.revision or ""]
-    _check_length(arguments, revision)
     run = results.Run(
         service=name,
         revision=revision.name,
@@ -124,16 +162,20 @@ async def _measure(
         output_tokens=arguments.output_tokens,
         seed=arguments.seed or secrets.randbelow(10**9 - 1) + 1,
     )
-    manifest = pod.render(service, revision, _flags(arguments, run.seed), arguments.timeout or 1)
+    if arguments.trace:
+        (manifest, run), points = _replaying_pod(service, revision, run, arguments), 1
+    else:
+        _check_length(arguments, revision)
+        flags = _flags(arguments, run.seed)
+        manifest, points = pod.render(service, revision, flags, arguments.timeout or 1), len(flags)
     made = (await kube.call("POST", path_of("v1", "Pod", namespace), manifest))["metadata"]
     path, failure = path_of("v1", "Pod", namespace, made["name"]), None
     terminal.remark(f"Pod {made['name']} runs vLLM's benchmark.")
     try:
-        async for measured in _measurements(kube, path, len(arguments.concurrency)):
+        async for measured in _measurements(kube, path, points):
             run.points.append(point := results.point(measured, run.devices))
-            terminal.remark(
-                f"Concurrency {point.concurrency} took {terminal.duration(point.seconds)}."
-            )
+            took = terminal.duration(point.seconds)
+            terminal.remark(f"{point.name.capitalize()} took {took}.")
     except CommandError as error:
         if not run.points:
             raise
@@ -181,9 +223,7 @@ def _report(run: results.Run, baseline: results.Run | None, arguments: argparse.
         terminal.remark("The two runs have other request lengths, so they do not compare well.")
     for point in (point for point in run.points if point.failed):
         cause = terminal.one_line(point.error)
-        terminal.remark(
-            f"{point.failed} requests failed at concurrency {point.concurrency}: {cause}"
-        )
+        terminal.remark(f"{point.failed} requests failed at {point.name}: {cause}")
     return int(any(point.failed for point in run.points))
 
 

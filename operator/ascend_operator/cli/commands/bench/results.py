@@ -35,6 +35,7 @@ class _Saved(Model):
 class Point(_Saved):
     """What vLLM measured at one concurrency."""
 
+    # 0 for a trace, whose own times decide it.
     concurrency: int
     completed: int
     failed: int
@@ -49,6 +50,10 @@ class Point(_Saved):
     output_tokens_per_second: float
     output_tokens_per_second_per_device: float
 
+    @property
+    def name(self) -> str:
+        return f"concurrency {self.concurrency}" if self.concurrency else "the trace"
+
 
 class Run(_Saved):
     """One `aisctl bench`."""
@@ -61,20 +66,23 @@ class Run(_Saved):
     input_tokens: int
     output_tokens: int
     seed: int
+    # The trace that was replayed, if any. The two lengths are then its means.
+    trace: str | None = None
     points: list[Point] = Field(default_factory=list)
 
     @property
     def title(self) -> str:
+        source = f"{self.trace}, on average " if self.trace else ""
         return terminal.one_line(
-            f"{self.revision} on {self.devices} x {self.accelerator}, {self.input_tokens} tokens "
-            f"in and {self.output_tokens} out, at {self.started}"
+            f"{self.revision} on {self.devices} x {self.accelerator}, {source}{self.input_tokens} "
+            f"tokens in and {self.output_tokens} out, at {self.started}"
         )
 
 
 def point(measured: Object, devices: int) -> Point:
     """Take the figures from the result of vLLM's benchmark."""
     return Point(
-        concurrency=measured["max_concurrency"],
+        concurrency=measured.get("max_concurrency", 0),
         completed=measured["completed"],
         failed=measured["failed"],
         error=measured["error"] or None,
@@ -118,7 +126,7 @@ def text(run: Run, baseline: Run | None) -> str:
     compared = changes(run, baseline) if baseline else {}
 
     def cells(at: Point) -> Iterator[object]:
-        yield from (at.concurrency, f"{at.completed}/{at.completed + at.failed}")
+        yield from (at.concurrency or "trace", f"{at.completed}/{at.completed + at.failed}")
         for name in _COLUMNS:
             change = compared.get(at.concurrency, {}).get(name)
             beside = "" if change is None else f" ({change:+.0%})"
@@ -143,7 +151,7 @@ def plot(runs: list[Run]) -> bytes:
         chart = pygal.Line(
             js=[], title=title, x_title="Concurrency", include_x_axis=True, **size, **legend
         )
-        chart.x_labels = list(map(str, concurrencies))
+        chart.x_labels = [str(concurrency or "trace") for concurrency in concurrencies]
         for run in runs:
             figures = {at.concurrency: getattr(at, name) for at in run.points if at.completed}
             chart.add(run.title, [figures.get(concurrency) for concurrency in concurrencies])
