@@ -43,9 +43,14 @@ def history(cluster):
 def test_a_stalled_change_and_a_refused_edit_are_reported_and_rolled_back(cluster):
     cluster.apply(manifest("chat", SERVICE))
     wait(cluster)
+    # A StatefulSet that has the service's label gives it to its own revisions.
+    theirs = {"name": "theirs", "labels": {contract.SERVICE_LABEL: "chat"}}
+    kind = {"apiVersion": "apps/v1", "kind": "ControllerRevision"}
+    cluster.apply(kind | {"metadata": theirs, "revision": 9, "data": {"spec": {}}})
     first, decodes = history(cluster)[0], uids(cluster.role("chat", "decode"))
     template = label(cluster.role("chat", "prefill")[0], "template")
     assert "no earlier revision" in fails(cluster, "rollback", "chat")
+    cluster.kubectl("delete", "controllerrevision", "theirs")
 
     nowhere = {"podTemplate": {"spec": {"nodeSelector": {"no": "node"}}}}
     changed = manifest("chat", SERVICE | {"prefill": SERVICE["prefill"] | nowhere})
@@ -54,7 +59,7 @@ def test_a_stalled_change_and_a_refused_edit_are_reported_and_rolled_back(cluste
     cluster.apply(changed)
     said = fails(cluster, "wait", "chat", "--timeout=5m")
     assert "(Stalled)" in said
-    assert "prefill-0: Starting for " in said
+    assert "prefill-1: Starting for " in said
     second = history(cluster)[1]
     assert (second["revision"], second["inForce"]) == (2, True)
     assert (second["changes"], second["changeCause"]) == (
@@ -87,6 +92,28 @@ def test_a_stalled_change_and_a_refused_edit_are_reported_and_rolled_back(cluste
     assert uids(cluster.pods("chat")) == pods > decodes
 
 
+def test_a_paused_canary_is_rolled_back_and_the_keys_stay(cluster):
+    def revisions():
+        return sorted(label(pod, "revision") for pod in cluster.role("chat", "decode"))
+
+    cluster.apply(manifest("chat", SERVICE))
+    first = cluster.settle("chat")["status"]["revision"]
+    cluster.kubectl("create", "secret", "generic", "canary-keys", "--from-literal=keys=one")
+    keys, canary = {"name": "canary-keys", "key": "keys"}, {"instances": 1}
+    seeded = {"args": ["--seed=1"]}
+    cluster.edit("chat", decode=seeded, router={"apiKeySecret": keys}, rollout={"canary": canary})
+    wait(cluster)
+    second = cluster.get("ais", "chat")["status"]["revision"]
+    assert revisions() == sorted([first, second])
+
+    cluster.edit("chat", rollout={"paused": True})
+    cluster.wait("chat", "RolledOut", "Paused")
+    assert "keys, exposure and media hosts stay" in succeeds(cluster, "rollback", "chat")
+    spec = cluster.settle("chat")["spec"]
+    assert (spec["router"]["apiKeySecret"], spec["rollout"]["canary"]) == (keys, canary)
+    assert first in revisions() and second not in revisions()
+
+
 def test_restart_replaces_only_what_it_names_and_keeps_a_role_serving(cluster):
     def running():
         return {role: uids(cluster.role("chat", role)) for role in ("prefill", "decode", "router")}
@@ -112,7 +139,7 @@ def test_restart_replaces_only_what_it_names_and_keeps_a_role_serving(cluster):
             400,
         )
     assert restarting.result() == {"decode": 2}
-    assert counts <= {"1/2", "2/2"}
+    assert counts <= {"1/2", "2/2", "3/2"}
     assert replaced_by("router") == {"router": 1}
     assert replaced_by() == {"prefill": 1, "decode": 2, "router": 1}
 

@@ -1,5 +1,8 @@
 """Seeded runs of good and bad edits, lost pods and nodes, meddling, and control plane restarts.
 
+One service has a single replica and the default rollout, and is also scaled and suspended. With
+devices free, its last working instance is never given up.
+
 AIS_FAULT_SEEDS="1 2 3" runs others.
 """
 
@@ -24,7 +27,7 @@ from ascend_sandbox.sandbox import NAMESPACE
 from tests.cluster.cluster import Cluster, condition, label, manifest, uids, until
 from tests.support import shapes
 
-NAMES = ("first", "second")
+NAMES = ("first", "second", "lone")
 SIZES = {"prefill": 1, "decode": 2}
 REPLICAS = 3
 SERVICE = {
@@ -36,7 +39,14 @@ SERVICE = {
     "repair": {"unreadySeconds": 2},
     "timeouts": {"drainSeconds": 0},
 }
-SURGE = {"first": 0, "second": 1}
+SPECS = {
+    "first": SERVICE | {"rollout": {"maxSurge": 0, "maxUnavailable": 1}},
+    "second": SERVICE | {"rollout": {"maxSurge": 1, "maxUnavailable": 0}},
+    "lone": SERVICE | {"prefill": {"replicas": 1}, "decode": {"replicas": 1}},
+}
+# The bounds on each role's instances: those that exist, and those that serve.
+MOST = {"first": REPLICAS, "second": REPLICAS + 1, "lone": REPLICAS + 1}
+FEWEST = {"first": REPLICAS - 1, "second": REPLICAS, "lone": 1}
 GOOD_IMAGE, BAD_IMAGE = f"ascend-runtime:{pins.VERSION}-a3", "no-such-image:1"
 
 
@@ -46,6 +56,7 @@ class Audit:
     def __init__(self, cluster):
         self._cluster, self.harmed, self.problems = cluster, set(), []
         self._pods, self.events, self.disowned = {}, 0, set()
+        self.suspended = set()
         self._version = json.loads(cluster.kubectl("get", "--raw", "/api/v1/pods?limit=1"))[
             "metadata"
         ]["resourceVersion"]
@@ -109,7 +120,7 @@ class Audit:
             if any("deletionTimestamp" not in p["metadata"] for p in pods)
         ]
         if (
-            len(live) > REPLICAS + SURGE[name]
+            len(live) > MOST[name]
             or max(Counter(start[1] for start in live).values(), default=0) > 1
         ):
             self.problems.append(f"too many instances: {live}")
@@ -117,7 +128,7 @@ class Audit:
         if (lost := served_before - serving - self.harmed) and self._has_partner(pod):
             # What the test itself broke a moment ago may not have reached the operator yet.
             spared = {start for start in self.harmed if start in self._group(pod)} - serving
-            if len(serving) + len(spared) < REPLICAS - (1 - SURGE[name]):
+            if len(serving) + len(spared) < FEWEST[name] and name not in self.suspended:
                 self.problems.append(f"{lost} was stopped, leaving {serving}")
 
     def _has_partner(self, pod):
@@ -128,6 +139,10 @@ class Audit:
             and start_of(other) in self._serving(other) - self.harmed
             for other in self._pods.values()
         )
+
+    def has_seen_stop(self, name):
+        own = (pod for pod in list(self._pods.values()) if label(pod, "service") == name)
+        return all("deletionTimestamp" in pod["metadata"] for pod in own)
 
     def finish(self):
         self._done.set()
@@ -170,6 +185,26 @@ class Faults:
 
     def bad_edit(self):
         self._cluster.edit(self._name(), runtime={"image": BAD_IMAGE})
+
+    def scale(self):
+        replicas = {"replicas": self._pick.randint(1, REPLICAS)}
+        self._cluster.edit("lone", prefill=replicas, decode=replicas)
+
+    def pause(self):
+        self._cluster.edit(self._name(), rollout={"paused": self._pick.random() < 0.7})
+
+    def suspend_and_resume(self):
+        self._audit.suspended.add("lone")
+        self._cluster.edit("lone", suspend=True)
+        self._cluster.wait("lone", "Ready", "Suspended")
+        until(partial(self._audit.has_seen_stop, "lone"))
+        self._audit.suspended.remove("lone")
+        self._cluster.edit("lone", suspend=False)
+
+    def roll_back(self):
+        result = self._cluster.aisctl("rollback", self._name())
+        # Another fault may have deleted the history.
+        assert result.returncode == 0 or "no earlier revision" in result.stderr
 
     def delete_pod(self):
         pod = self._pod()
@@ -236,7 +271,7 @@ def converges(cluster, name):
     }
     return (
         condition(service, "RolledOut").get("status") == "True"
-        and len(records) == 2 * REPLICAS
+        and len(records) == 2 * service["spec"]["decode"]["replicas"]
         and Counter(map(start_of, pods)) == recorded
         and owners == uids([service])
         and "app" not in cluster.get("service", name)["spec"]["selector"]
@@ -250,7 +285,8 @@ def has_its_capacity(cluster, name):
     roles = Counter(
         role for start, count in ready.items() if count == SIZES[role := start[1].split("-")[0]]
     )
-    return all(roles[role] >= REPLICAS - (1 - SURGE[name]) for role in SIZES)
+    wanted = cluster.get("ais", name)["spec"]["decode"]["replicas"]
+    return all(roles[role] >= (wanted if name == "lone" else FEWEST[name]) for role in SIZES)
 
 
 @pytest.mark.parametrize("seed", os.environ.get("AIS_FAULT_SEEDS", "1").split())
@@ -269,8 +305,7 @@ def test_every_run_converges_within_its_budgets(seed, tmp_path):
         audit = Audit(cluster)
         faults = Faults(cluster, audit, pick)
         for name in NAMES:
-            rollout = {"maxSurge": SURGE[name], "maxUnavailable": 1 - SURGE[name]}
-            cluster.apply(manifest(name, SERVICE | {"rollout": rollout}))
+            cluster.apply(manifest(name, SPECS[name]))
         for name in NAMES:
             cluster.settle(name)
 
@@ -279,7 +314,12 @@ def test_every_run_converges_within_its_budgets(seed, tmp_path):
             cluster.edit(name, runtime={"image": BAD_IMAGE})
         for name in NAMES:
             cluster.wait(name, "Progressing", "Stalled")
-        inflict(pick, *[faults.delete_pod, faults.crash_pod] * 3, faults.restart_operator)
+        inflict(
+            pick,
+            *[faults.delete_pod, faults.crash_pod] * 3,
+            *[faults.scale, faults.pause] * 2,
+            *[faults.suspend_and_resume, faults.restart_operator],
+        )
         until_each(has_its_capacity)
 
         retrying(faults.lose_node)
@@ -288,10 +328,13 @@ def test_every_run_converges_within_its_budgets(seed, tmp_path):
             *[faults.edit] * 7,
             *[faults.bad_edit, faults.delete_pod, faults.crash_pod, faults.disown_pod] * 2,
             *[faults.delete_objects, faults.edit_objects, faults.kill_operator] * 2,
+            *[faults.scale, faults.pause, faults.roll_back] * 2,
             faults.restart_api_server,
         )
+        # A fault may have hit a good revision on trial, so the last one is new.
+        last = {"runtime": {"image": GOOD_IMAGE}, "model": {"maxLength": 4000}}
         for name in NAMES:
-            retrying(partial(cluster.edit, name, runtime={"image": GOOD_IMAGE}))
+            retrying(partial(cluster.edit, name, **last, rollout={"paused": False}))
         for name in NAMES:
             cluster.settle(name, 300)
         cluster.kubectl("annotate", "node", "a3-3", f"{POWER_ANNOTATION}-")

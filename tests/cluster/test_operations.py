@@ -121,8 +121,8 @@ def test_bad_image_stalls_with_its_cause_and_its_correction_rolls_out(cluster):
     before = start(cluster)
     cluster.edit("chat", runtime={"image": "no-such-image:1"})
     assert "ErrImagePull" in cluster.wait("chat", "Progressing", "Stalled")["message"]
-    assert len(replaced(cluster, before)) == 2
-    assert condition(cluster.get("ais", "chat"), "Ready")["reason"] == "Degraded"
+    assert not replaced(cluster, before)
+    assert condition(cluster.get("ais", "chat"), "Ready")["reason"] == "Serving"
     assert not wait_for_rollout(cluster, 1)
     assert cluster.kubectl("get", "ais", "--no-headers").split()[6] == "Stalled"
     assert "ErrImagePull" in until(lambda: cluster.events("chat").get("Stalled"))
@@ -135,10 +135,26 @@ def test_bad_image_stalls_with_its_cause_and_its_correction_rolls_out(cluster):
     cluster.kubectl("delete", "pod", decode["metadata"]["name"])
     until(lambda: restarts(cluster)["decode-0"] and phases(cluster)["decode-0"] == "Ready")
     assert uids([prefill]) < uids(cluster.pods("chat"))
-    cluster.wait("chat", "Ready", "Degraded")
+    cluster.wait("chat", "Ready", "Serving")
 
     cluster.edit("chat", runtime={"image": "ascend-runtime:0.1.1-a2"})
     assert wait_for_rollout(cluster, 120)
+
+
+def test_without_free_devices_a_failed_edit_gives_way_and_a_good_one_rolls_out(cluster):
+    here = {"spec": {"nodeSelector": {"kubernetes.io/hostname": "a2-0"}}}
+    whole_node = {"decode": {"parallelism": {"tensor": 8}, "podTemplate": here}}
+    (first,) = start(cluster, {key: SERVICE[key] for key in ("accelerator", "model")} | whole_node)
+    good = label(first, "revision")
+    cluster.edit("chat", runtime={"image": "no-such-image:1"}, repair={"placementSeconds": 3})
+    assert good in until(lambda: cluster.events("chat").get("RolledBack"))
+    cluster.wait("chat", "Ready", "Serving")
+    (back,) = cluster.pods("chat")
+    assert label(back, "revision") == good and uids([back]) != uids([first])
+    assert f"{good} was brought back" in cluster.wait("chat", "RolledOut", "Stalled")["message"]
+
+    cluster.edit("chat", runtime=None, model={"maxLength": 2048}, repair=None)
+    assert cluster.aisctl("wait", "chat", "--timeout=3m").returncode == 0
 
 
 def test_pause_restart_and_suspend(cluster):

@@ -168,3 +168,18 @@ def test_its_revisions_can_be_rolled_back_to_orphaned_and_adopted(upgraded):
     status = cluster.settle("plain")["status"]
     assert (status["decode"], status["revision"]) == ("2/2", statuses["plain"]["revision"])
     assert uids(cluster.pods("plain")) == pods
+
+
+def test_a_bad_edit_leaves_its_only_instance_serving_and_a_rollback_keeps_new_keys(upgraded):
+    cluster, _, _ = upgraded
+    cluster.kubectl("create", "secret", "generic", "keys", "--from-literal=keys=one")
+    keys = {"name": "keys", "key": "keys"}
+    assert cluster.get("ais", "stock")["spec"]["rollout"]["maxSurge"] == 0
+    cluster.edit("stock", decode={"replicas": 1})
+    until(lambda: len(cluster.pods("stock")) == 1)
+    only = uids(cluster.pods("stock"))
+    cluster.edit("stock", runtime={"image": "no-such-image:1"}, router={"apiKeySecret": keys})
+    cluster.wait("stock", "RolledOut", "Stalled")
+    assert cluster.aisctl("rollback", "stock", "--to-revision=1").returncode == 0
+    assert cluster.settle("stock")["spec"]["router"]["apiKeySecret"] == keys
+    assert uids(cluster.pods("stock")) == only
