@@ -115,12 +115,8 @@ def test_instances_share_weights_and_prefixes_and_revisions_share_no_prefix(
 
         # One old instance stays, and with it the old weights' entries.
         hub.is_down = False
-        cluster.edit(
-            name, model={"uri": "hf://other/llama"}, rollout={"maxSurge": 1, "maxUnavailable": 0}
-        )
-        until(lambda: len(cluster.role(name, "decode")) == 3)
-        cluster.edit(name, decode={"replicas": 3}, rollout={"paused": True})
-        until(lambda: cluster.get("ais", name)["status"]["decode"] == "3/3", 500)
+        cluster.edit(name, model={"uri": "hf://other/llama"}, rollout={"canary": {"instances": 1}})
+        cluster.wait(name, "RolledOut", "Canary", 500)
     (newcomer,) = (
         p for p in cluster.pods(name) if label(p, "template") != label(first, "template")
     )
