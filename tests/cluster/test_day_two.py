@@ -69,7 +69,6 @@ def test_a_stalled_change_and_a_refused_edit_are_reported_and_rolled_back(cluste
     assert "2 (in force)" in succeeds(cluster, "history", "chat")
     earlier = yaml.safe_load(succeeds(cluster, "history", "chat", "--revision=1"))
     assert earlier == manifest("chat", SERVICE)
-    assert "does not serve" in fails(cluster, "bench", "chat")
 
     assert "These are kept: 1, 2" in fails(cluster, "rollback", "chat", "--to-revision=7")
     assert "would go back to revision 1" in succeeds(cluster, "rollback", "chat", "--dry-run")
@@ -145,9 +144,8 @@ def test_restart_replaces_only_what_it_names_and_keeps_a_role_serving(cluster):
 
     unchanged = json.dumps(manifest("chat", SERVICE))
     assert succeeds(cluster, "diff", "-", stdin=unchanged).endswith("no change\n")
-    assert "It has: decode-0, decode-1, prefill-0, prefill" in fails(
-        cluster, "restart", "chat", "ffn"
-    )
+    known = ", ".join(sorted(cluster.instances("chat")))
+    assert f"It has: {known}, prefill" in fails(cluster, "restart", "chat", "ffn")
     assert "It has: prefill, decode, router" in fails(cluster, "logs", "chat", "ffn")
     assert "No log is kept" in fails(cluster, "logs", "chat", "--previous")
     shown = json.loads(succeeds(cluster, "status", "chat", "-o", "json"))
@@ -156,3 +154,4 @@ def test_restart_replaces_only_what_it_names_and_keeps_a_role_serving(cluster):
     assert "is paused" in fails(cluster, "restart", "chat")
     cluster.edit("chat", suspend=True, rollout={"paused": False})
     assert "Suspended" in fails(cluster, "wait", "chat", "--timeout=5m")
+    assert "does not serve" in fails(cluster, "bench", "chat")

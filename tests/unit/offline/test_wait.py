@@ -1,0 +1,42 @@
+"""`aisctl wait` outlasts an inspection that fails only at first."""
+
+import argparse
+import itertools
+
+import pytest
+
+from ascend_operator.cli.commands import wait
+from ascend_operator.cli.errors import CommandError
+
+pytestmark = pytest.mark.asyncio
+UNREADABLE = [("Accepted", "Unknown", "InspectionFailed")]
+SERVING = [
+    ("Accepted", "True", "Accepted"),
+    ("Ready", "True", "Serving"),
+    ("Progressing", "False", "Complete"),
+]
+
+
+async def follow(monkeypatch, states):
+    """Each look at the service takes ten seconds of a clock that the test controls."""
+    clock = argparse.Namespace(now=0, monotonic=lambda: clock.now)
+
+    async def fetch(*_arguments):
+        clock.now += 10
+        found = [dict(zip(("type", "status", "reason"), c, strict=True)) for c in next(states)]
+        status = {"observedGeneration": 1, "conditions": found}
+        return {"metadata": {"name": "chat", "generation": 1}, "status": status}, []
+
+    monkeypatch.setattr(wait, "time", clock)
+    monkeypatch.setattr(wait, "_POLL_SECONDS", 0)
+    monkeypatch.setattr(wait.status, "fetch", fetch)
+    return await wait.run(None, "default", argparse.Namespace(name="chat", timeout=None))
+
+
+async def test_a_claim_that_comes_a_moment_later_is_waited_for(monkeypatch):
+    assert await follow(monkeypatch, iter([UNREADABLE] * 3 + [SERVING])) == 0
+
+
+async def test_a_model_that_stays_unreadable_ends_the_wait(monkeypatch):
+    with pytest.raises(CommandError, match="InspectionFailed"):
+        await follow(monkeypatch, itertools.repeat(UNREADABLE))
