@@ -31,6 +31,8 @@ SERVICES = {
         "model": {"uri": "pvc://models/DeepSeek-V2-Lite", "maxLength": 1024},
         "decode": {"dbo": {"enabled": True}},
         "ffn": {},
+        # It has no keys, which is refused today.
+        "router": {"service": {"type": "NodePort"}},
     },
     "stock": DENSE | {"runtime": {"image": "vllm-ascend:v0.30.0rc2"}, "decode": {}},
 }
@@ -69,6 +71,10 @@ def released_chart(commit, folder):
 
 def engine_pods(cluster):
     return cluster.labelled(contract.INSTANCE_LABEL)
+
+
+def without_key(status):
+    return next((c["message"] for c in status["conditions"] if c["type"] == "EnginesGuarded"), "")
 
 
 def settle(cluster):
@@ -115,6 +121,7 @@ def test_routers_take_the_new_image_and_revisions_stay(upgraded):
     until(lambda: router_images() == {f"ascend-operator:{pins.VERSION}"})
     for name, status in settle(cluster).items():
         assert status["revision"] == statuses[name]["revision"]
+        assert "decode-0" in without_key(status)
     assert uids(engine_pods(cluster)) == uids(pods)
 
 
@@ -124,13 +131,15 @@ def test_a_scale_up_and_a_router_edit_replace_no_engine_pod(upgraded):
         cluster.edit(name, decode={"replicas": 2})
     for name, status in settle(cluster).items():
         assert (status["decode"], status["revision"]) == ("2/2", statuses[name]["revision"])
+        assert "decode-1" not in without_key(status)
     scaled = engine_pods(cluster)
     assert uids(pods) < uids(scaled)
     for hashed in ("template", "pairing"):
         assert {label(pod, hashed) for pod in scaled} == {label(pod, hashed) for pod in pods}
 
-    for name in SERVICES:
-        cluster.edit(name, router={"service": {"port": 80}})
+    for name, spec in SERVICES.items():
+        is_exposed = "router" in spec
+        cluster.edit(name, router={"service": {"port": 80}, "allowAnonymous": is_exposed})
     for name, status in settle(cluster).items():
         assert status["revision"] != statuses[name]["revision"]
         until(lambda name=name: cluster.get("service", name)["spec"]["ports"][0]["port"] == 80)
@@ -148,6 +157,7 @@ def test_a_service_that_new_rules_refuse_is_still_repaired(upgraded, commit):
     cluster.settle("prefill")
     assert uids([back]) != uids([lost])
     assert label(back, "template") == label(lost, "template")
+    assert "prefill-0" not in without_key(cluster.get("ais", "prefill")["status"])
 
 
 def test_its_objects_are_repaired_and_keep_what_others_set(upgraded):

@@ -211,3 +211,14 @@ async def test_a_refusal_reaches_a_client_that_is_still_sending(rig):
     await rig.start_pair(api_key="sesame")
     reader = await send_raw(rig, raw_request(body=b" " * 8_000_000))
     assert b"invalid_api_key" in await reader.read()
+
+
+@pytest.mark.asyncio
+async def test_a_comment_or_a_labelled_line_is_no_key(rig, tmp_path, caplog):
+    (keys := tmp_path / "keys").write_text("# team search\n#old\nvalid\nsecret # of ops\n")
+    await rig.start_pair(api_key_file=str(keys))
+    for key in ("# team search", "#old", "valid", "secret", "secret # of ops"):
+        response = await rig.post(headers={"x-api-key": key})
+        assert response.status == (200 if key == "valid" else 401)
+    assert "Line 4 of" in caplog.text
+    assert "of ops" not in caplog.text
