@@ -11,6 +11,7 @@ import yaml
 from ascend_operator.admission import catalogue
 from ascend_operator.api import crds
 from ascend_operator.api.base import DNS_LABEL, Object
+from ascend_operator.api.gateway import GatewaySpec
 from ascend_operator.api.site import Pool
 from ascend_operator.api.spec import Spec
 from ascend_runtime import pins
@@ -106,6 +107,7 @@ def _field_reference() -> str:
     lines = ["# Field reference", "", f"{_NOTICE} `kubectl explain ais.spec` shows the same."]
     for title, model in (
         ("`spec` of an AscendInferenceService", Spec),
+        ("`spec` of an AscendInferenceGateway", GatewaySpec),
         ("A pool in the Helm values", Pool),
     ):
         lines += [

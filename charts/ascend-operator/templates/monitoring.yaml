@@ -30,7 +30,7 @@ spec:
     matchExpressions:
       - key: ascend-inference.dev/role
         operator: In
-        values: {{ ternary (list "router") (list "prefill" "decode" "ffn") (eq $part "routers") | toJson }}
+        values: {{ ternary (list "router" "gateway") (list "prefill" "decode" "ffn") (eq $part "routers") | toJson }}
   podMetricsEndpoints:
     # An engine pod has one port for each of its ranks.
     - relabelings:
@@ -39,6 +39,8 @@ spec:
           regex: {{ $ports | quote }}
         - sourceLabels: [__meta_kubernetes_pod_label_ascend_inference_dev_service]
           targetLabel: ais_name
+        - sourceLabels: [__meta_kubernetes_pod_label_ascend_inference_dev_gateway]
+          targetLabel: ais_gateway
         - sourceLabels: [__meta_kubernetes_pod_label_ascend_inference_dev_role]
           targetLabel: ais_role
 {{- end }}
@@ -62,4 +64,5 @@ metadata:
     grafana_dashboard: "1"
 data:
   ascend-inference.json: {{ .Files.Get "files/dashboard.json" | quote }}
+  ascend-inference-gateways.json: {{ .Files.Get "files/gateway-dashboard.json" | quote }}
 {{- end }}

@@ -1,10 +1,14 @@
 {{- define "ais.rules.services" -}}
 - apiGroups: [ascend-inference.dev]
-  resources: [ascendinferenceservices]
+  resources: [ascendinferenceservices, ascendinferencegateways]
   verbs: [get, list, watch]
 # Finalizers are needed to set blockOwnerDeletion on what a service owns.
 - apiGroups: [ascend-inference.dev]
-  resources: [ascendinferenceservices/status, ascendinferenceservices/finalizers]
+  resources:
+    - ascendinferenceservices/status
+    - ascendinferenceservices/finalizers
+    - ascendinferencegateways/status
+    - ascendinferencegateways/finalizers
   verbs: [update]
 - apiGroups: [ascend-inference.dev]
   resources: [ascendinferenceroles/status]
@@ -14,6 +18,7 @@
   "" (list "pods" "configmaps" "services" "serviceaccounts")
   "apps" (list "controllerrevisions" "deployments")
   "ascend-inference.dev" (list "ascendinferenceroles")
+  "gateway.networking.k8s.io" (list "httproutes")
   "networking.k8s.io" (list "networkpolicies")
   "policy" (list "poddisruptionbudgets")
   "rbac.authorization.k8s.io" (list "roles" "rolebindings")

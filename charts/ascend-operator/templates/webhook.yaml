@@ -69,6 +69,6 @@ webhooks:
     rules:
       - apiGroups: [ascend-inference.dev]
         apiVersions: [v1alpha1]
-        resources: [ascendinferenceservices]
+        resources: [ascendinferenceservices, ascendinferencegateways]
         operations: [CREATE, UPDATE]
 {{- end }}

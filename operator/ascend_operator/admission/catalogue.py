@@ -2,6 +2,7 @@
 
 from ascend_operator.admission import topics
 from ascend_operator.admission.findings import Rule
+from ascend_operator.admission.rules import gateways
 
 _OPENING = """\
 # Admission rules
@@ -29,7 +30,7 @@ def _row(rule: Rule) -> str:
 def markdown() -> str:
     """The text of docs/rules.md."""
     sections = [_OPENING]
-    for module, rules in topics.RULES.items():
+    for module, rules in (topics.RULES | {gateways: gateways.RULES}).items():
         heading = f"## {(module.__doc__ or '').strip()}\n\n"
         table = "| Rule | What must hold | Otherwise |\n|---|---|---|\n"
         sections.append(heading + table + "".join(map(_row, rules)))

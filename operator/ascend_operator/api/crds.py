@@ -2,7 +2,15 @@
 
 from typing import Any
 
-from ascend_operator.api.base import API_VERSION, ROLE_KIND, SERVICE_KIND, Model, Object
+from ascend_operator.api.base import (
+    API_VERSION,
+    GATEWAY_KIND,
+    ROLE_KIND,
+    SERVICE_KIND,
+    Model,
+    Object,
+)
+from ascend_operator.api.gateway import GatewaySpec, GatewayStatus
 from ascend_operator.api.spec import Spec
 from ascend_operator.api.status import RoleSpec, RoleStatus, Status
 
@@ -120,31 +128,36 @@ def _definition(
     }
 
 
-def _service() -> Object:
-    spec = schema_of(Spec, "What to serve, and how to spread it over Ascend NPUs.")
-    status = _without(schema_of(Status, "What the operator found and did."), "default")
+def _status(model: type[Model]) -> Object:
+    status: Object = _without(schema_of(model, "What the operator found and did."), "default")
     status["properties"]["conditions"] |= {
         "x-kubernetes-list-type": "map",
         "x-kubernetes-list-map-keys": ["type"],
     }
+    return status
+
+
+def _condition(kind: str, field: str) -> str:
+    return f'.status.conditions[?(@.type=="{kind}")].{field}'
+
+
+def _service() -> Object:
+    spec = schema_of(Spec, "What to serve, and how to spread it over Ascend NPUs.")
+    status = _status(Status)
     root = {
         "description": "A language model on Huawei Ascend NPUs, with an OpenAI-compatible API.",
         "properties": {"spec": spec | {"x-kubernetes-validations": _SPEC_RULES}, "status": status},
         "x-kubernetes-validations": [_SERVICE_NAME_RULE],
     }
-
-    def condition(kind: str, field: str) -> str:
-        return f'.status.conditions[?(@.type=="{kind}")].{field}'
-
     columns = [
-        _column("Ready", condition("Ready", "status")),
-        _column("Accepted", condition("Accepted", "status")),
+        _column("Ready", _condition("Ready", "status")),
+        _column("Accepted", _condition("Accepted", "status")),
         _column("Prefill", ".status.prefill"),
         _column("Decode", ".status.decode"),
-        _column("Reason", condition("Ready", "reason")),
-        _column("Rollout", condition("RolledOut", "reason")),
+        _column("Reason", _condition("Ready", "reason")),
+        _column("Rollout", _condition("RolledOut", "reason")),
         _column("Model", ".spec.model.uri", wide=True),
-        _column("Message", condition("Ready", "message"), wide=True),
+        _column("Message", _condition("Ready", "message"), wide=True),
     ]
     return _definition(SERVICE_KIND, "ais", root, {}, columns)
 
@@ -171,5 +184,25 @@ def _role() -> Object:
     return _definition(ROLE_KIND, "air", root, {"scale": scale}, columns)
 
 
+def _gateway() -> Object:
+    root = {
+        "description": "One address for many AscendInferenceServices and many tenants.",
+        "properties": {
+            "spec": schema_of(GatewaySpec, "Which models it serves, and to whom."),
+            "status": _status(GatewayStatus),
+        },
+        "x-kubernetes-validations": [_SERVICE_NAME_RULE],
+    }
+    columns = [
+        _column("Ready", _condition("Ready", "status")),
+        _column("Accepted", _condition("Accepted", "status")),
+        _column("Pods", ".status.pods"),
+        _column("Models", _condition("ModelsResolved", "reason")),
+        _column("Rollout", _condition("RolledOut", "reason")),
+        _column("URL", ".status.url", wide=True),
+    ]
+    return _definition(GATEWAY_KIND, "aig", root, {}, columns)
+
+
 def definitions() -> list[Object]:
-    return [_service(), _role()]
+    return [_service(), _role(), _gateway()]

@@ -20,6 +20,7 @@ Seconds = Annotated[int, Field(ge=0, le=86400)]
 Count = Annotated[int, Field(ge=1, le=10**6)]
 Length = Annotated[int, Field(ge=1, le=2**26)]
 Name = Annotated[str, Field(min_length=1, max_length=253)]
+Label = Annotated[str, Field(pattern=DNS_LABEL, max_length=63)]
 Uri = Annotated[str, Field(min_length=1, max_length=1024)]
 
 
@@ -206,6 +207,32 @@ class RouterLimits(Model):
     """How long the router may take to fetch all of one request's media."""
 
 
+class ParentRef(Model):
+    name: Name
+    """A Gateway of the Gateway API."""
+    namespace: Label | None = None
+    """Default: this resource's. Its listener must allow routes from there."""
+    section_name: Name | None = None
+    """One of its listeners. Default: all."""
+    port: Annotated[int, Field(ge=1, le=65535)] | None = None
+    """Only its listeners on this port."""
+    group: Annotated[str, Field(max_length=253)] | None = None
+    """Default: gateway.networking.k8s.io."""
+    kind: Annotated[str, Field(min_length=1, max_length=63)] | None = None
+    """Default: Gateway."""
+
+
+ParentRefs = Annotated[list[ParentRef], Field(max_length=32)]
+Hostnames = Annotated[list[Name], Field(max_length=16)]
+
+
+class GatewayRef(Model):
+    namespace: Label
+    """The gateway's namespace."""
+    name: Label
+    """An AscendInferenceGateway."""
+
+
 class Router(Model):
     replicas: Annotated[int, Field(ge=1, le=MAX_REPLICAS)] = 1
     """How many router pods run."""
@@ -218,6 +245,13 @@ class Router(Model):
     change takes effect with no restart."""
     allow_anonymous: bool = False
     """Let a router without apiKeySecret be reached from outside the cluster."""
+    parent_refs: ParentRefs = Field(default_factory=list)
+    """Gateways of the Gateway API. With any, an HTTPRoute attaches the Service to them."""
+    hostnames: Hostnames = Field(default_factory=list)
+    """The HTTPRoute's host names. Default: all of its listeners'."""
+    gateways: Annotated[list[GatewayRef], Field(max_length=64)] = Field(default_factory=list)
+    """AscendInferenceGateways of other namespaces that may use this service, with a key of their
+    own. Those of its own namespace always may."""
     limits: RouterLimits = Field(default_factory=RouterLimits)
     """What one router accepts, and how long it waits."""
 

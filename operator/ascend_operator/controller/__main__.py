@@ -16,9 +16,10 @@ from pydantic import ValidationError
 from ascend_operator.api.site import Site
 from ascend_operator.controller import handlers, monitoring, watches, webhook
 from ascend_operator.controller.cache import Cache
+from ascend_operator.controller.gateways.runner import Gateways
 from ascend_operator.controller.kinds import KINDS
 from ascend_operator.controller.leadership import Leadership
-from ascend_operator.controller.queue import Queue
+from ascend_operator.controller.queue import Key, Queue
 from ascend_operator.controller.reconciler import Reconciler
 from ascend_operator.controller.writer import Writer
 from ascend_runtime.kube import Kube
@@ -52,20 +53,29 @@ async def _lead(
     await parts.leadership.acquire()
     async with asyncio.TaskGroup() as tasks:
         tasks.create_task(parts.leadership.keep())
-        listed = []
+        namespaces, fence = arguments.namespace or [None], parts.leadership.stop_unless_held
+        gateways = Gateways(kube, cache, site, namespaces, fence)
+        listed = gateways.start(tasks)
         if namespace := arguments.device_reports:
             listed.append(asyncio.Event())
             tasks.create_task(watches.device_reports(kube, cache, namespace, listed[-1]))
         for kind in KINDS:
-            for namespace in arguments.namespace or [None]:
+            for namespace in namespaces:
                 listed.append(asyncio.Event())
                 tasks.create_task(watches.children(kube, cache, kind, namespace, listed[-1]))
         # A pod that is merely not listed yet would look lost.
         for event in listed:
             await event.wait()
         reconciler = Reconciler(kube, cache, parts.writer, site, reads_nodes=arguments.read_nodes)
+
+        async def reconcile(key: Key) -> float | None:
+            try:
+                return await reconciler.reconcile(key)
+            finally:
+                gateways.note_service(key)
+
         for _ in range(_WORKERS):
-            tasks.create_task(queue.work(reconciler.reconcile))
+            tasks.create_task(queue.work(reconcile))
         await handlers.run(cache, queue, arguments.namespace, stop)
         raise _StoppedError
 

@@ -7,13 +7,12 @@ from typing import Any, Final, NamedTuple, Self
 
 import orjson
 
-from ascend_operator.api.base import Object
+from ascend_operator.api.base import OWNER_LABELS, SERVICE_KIND, Object
 from ascend_operator.controller import managed_fields
 from ascend_operator.controller.kinds import KINDS, MALFORMED
 from ascend_operator.controller.queue import Key
 from ascend_operator.lifecycle.causes import one_line
 from ascend_operator.lifecycle.devices import Fault, Faults
-from ascend_runtime import contract
 from ascend_runtime.kube import key_of
 
 CHANGE_CAUSE: Final = "kubernetes.io/change-cause"
@@ -64,20 +63,21 @@ def _is_older(one: Object, other: Object) -> bool:
     return int(one["metadata"]["resourceVersion"]) < int(other["metadata"]["resourceVersion"])
 
 
-def _place(raw: Object) -> tuple[Key, str]:
-    metadata = raw["metadata"]
-    return (metadata["namespace"], metadata["labels"][contract.SERVICE_LABEL]), metadata["name"]
-
-
 @dataclass
 class Cache:
-    """Services and their children. `on_change` is told of each service that a change concerns."""
+    """Services and their children. `on_change` is told of each service that a change concerns.
+
+    Gateways have a cache of their own, in which they take the services' place.
+    """
 
     on_change: Callable[[Key], None]
+    owner_kind: str = SERVICE_KIND
     services: dict[Key, Object] = field(default_factory=dict)
     # By service, then by kind and name.
     children: dict[Key, dict[tuple[str, str], Child]] = field(default_factory=dict)
     faults: Faults = field(default_factory=dict)
+    # The public keys of each gateway, for the routers of the services that it may use.
+    gateway_keys: dict[Key, list[str]] = field(default_factory=dict)
     # Our writes that no watch has shown yet, each with the time until which it is believed in.
     _in_flight: dict[Address, dict[str, float]] = field(default_factory=dict)
 
@@ -113,6 +113,10 @@ class Cache:
         """Stop believing in writes to an object, as one has failed or the watch has caught up."""
         self._in_flight.pop(address, None)
 
+    def _place(self, raw: Object) -> tuple[Key, str]:
+        metadata, label = raw["metadata"], OWNER_LABELS[self.owner_kind]
+        return (metadata["namespace"], metadata["labels"][label]), metadata["name"]
+
     def _set(self, key: Key, kind: str, name: str, child: Child | None) -> None:
         children = self.children.setdefault(key, {})
         before = children.pop((kind, name), None)
@@ -126,12 +130,12 @@ class Cache:
 
     def see_child(self, kind: str, raw: Object, deleted: bool) -> None:
         """Take in one event of a watch."""
-        key, name = _place(raw)
+        key, name = self._place(raw)
         self._set(key, kind, name, None if deleted else Child.of(kind, raw))
 
     def see_children(self, kind: str, namespace: str | None, items: list[Object]) -> None:
         """Take in a whole list of one kind, which also shows what has gone."""
-        present = set(map(_place, items))
+        present = set(map(self._place, items))
         gone = [
             (key, name)
             for key, children in self.children.items()

@@ -1,6 +1,7 @@
 """What a service should run, from its accepted spec, its roles' counts and its status."""
 
 import time
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Self
 
@@ -8,11 +9,12 @@ from ascend_operator.api.base import ROLE_KIND, Object
 from ascend_operator.api.site import Site
 from ascend_operator.api.spec import MAX_REPLICAS
 from ascend_operator.api.status import Controls, Instance, Trial
+from ascend_operator.controller.queue import Key
 from ascend_operator.controller.snapshot import ServiceSnapshot
 from ascend_operator.controller.writes.children import is_as_applied
 from ascend_operator.lifecycle import recovery, rollout, scaling
 from ascend_operator.plan import names
-from ascend_operator.render import objects
+from ascend_operator.render import objects, trusted_gateways
 from ascend_operator.render.revision import Revision
 
 
@@ -89,6 +91,7 @@ class Desired:
         revision: Revision,
         controls: Controls,
         site: Site,
+        gateway_keys: Mapping[Key, list[str]],
     ) -> Self:
         """Routers always follow `revision`, so a return to older engines removes no key."""
         status, served = service.status, _served(service, recorded)
@@ -114,6 +117,7 @@ class Desired:
         master = next((r.kv_pool for r in (*owners, *in_use) if r and r.kv_pool), None)
         with_master = replace(revision, kv_pool=master)
         rendered = objects.router(service.owner, with_master, site, controls.router_replicas)
+        rendered = trusted_gateways.objects(service.owner, revision, gateway_keys) + rendered
         outdated = [item for item in rendered if not is_as_applied(item, service.child_for(item))]
         return cls(revision, controls, goal, asked, rendered, outdated)
 

@@ -4,8 +4,9 @@ from collections.abc import Callable
 from typing import Any, Final, NamedTuple
 
 from ascend_operator.api.base import API_VERSION, ROLE_KIND, Object
-from ascend_operator.lifecycle import observed
-from ascend_operator.lifecycle.causes import one_line
+from ascend_operator.lifecycle import observed, routes
+from ascend_operator.lifecycle.causes import Cause, one_line
+from ascend_operator.render import http_route
 from ascend_operator.render.common import TASK_LABEL
 from ascend_operator.render.objects import VOLCANO_API
 from ascend_operator.render.revision import Revision, UnknownFormatError
@@ -100,13 +101,16 @@ class Kind(NamedTuple):
     # Whether a labelled object without an owner is certainly one that an operator made. Others
     # are adopted only when their very name is rendered, since users put the label on their own.
     is_adoptable: Callable[[Object], bool] = lambda _raw: False
-    # What provides its CRD, if a cluster may lack it.
-    optional: str | None = None
+    # If a cluster may lack its CRD: the reason that status then gives, and the fix.
+    optional: Cause | None = None
 
     def path(self, namespace: str | None, name: str = "") -> str:
         """The URL path of one object, or of all in a namespace or the cluster."""
         return resource_path(self.api_version, self.plural, namespace, name)
 
+
+_NO_VOLCANO = Cause("SchedulerMissing", "Install Volcano, or use a pool that does not need it.")
+_NO_GATEWAY_API = Cause("WriteRefused", "Install the Gateway API's CRDs, or remove parentRefs.")
 
 KINDS: Final = {
     "Pod": Kind("v1", "pods", observed.pod, _is_of_a_start),
@@ -120,5 +124,8 @@ KINDS: Final = {
     "Role": Kind("rbac.authorization.k8s.io/v1", "roles"),
     "RoleBinding": Kind("rbac.authorization.k8s.io/v1", "rolebindings"),
     ROLE_KIND: Kind(API_VERSION, "ascendinferenceroles", _role, lambda _raw: True),
-    "PodGroup": Kind(VOLCANO_API, "podgroups", _why_unschedulable, _is_of_a_start, "Volcano"),
+    "PodGroup": Kind(VOLCANO_API, "podgroups", _why_unschedulable, _is_of_a_start, _NO_VOLCANO),
+    "HTTPRoute": Kind(
+        http_route.API_VERSION, "httproutes", routes.routed, optional=_NO_GATEWAY_API
+    ),
 }

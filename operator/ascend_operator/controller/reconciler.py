@@ -130,7 +130,7 @@ class Reconciler:
     ) -> list[float]:
         """Decide on a step, record it and carry it out. Returns when to look again."""
         recorded = Recorded.of(service)
-        desired = Desired.of(service, recorded, *in_force, self._site)
+        desired = Desired.of(service, recorded, *in_force, self._site, self._cache.gateway_keys)
         cache = ModelCache(service, recorded.instances, desired.goal)
         step = await self._decide(service, recorded, desired, cache, memory)
 

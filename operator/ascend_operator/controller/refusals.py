@@ -2,9 +2,10 @@
 
 from typing import Self
 
-from ascend_operator.api.base import SERVICE_KIND, Object
+from ascend_operator.api.base import GATEWAY_KIND, OWNER_LABELS, Object
 from ascend_operator.controller.kinds import KINDS
 from ascend_operator.lifecycle.causes import Cause, Reason, one_line, refusal_reason
+from ascend_operator.render.objects import Owner
 from ascend_runtime.kube import ApiError
 
 
@@ -20,12 +21,9 @@ class RefusedError(Exception):
         """The refusal that an error answer, or the lack of any, amounts to."""
         if not isinstance(error, ApiError):
             return cls(f"{kind} {name} got no answer in time; an admission webhook may be hanging")
-        if error.status == 404 and (provider := KINDS[kind].optional):
-            return cls(
-                f"{kind} {name} cannot be created, as the cluster has no such kind. Install "
-                f"{provider}, or use a pool that does not need it.",
-                "SchedulerMissing",
-            )
+        if error.status == 404 and (absent := KINDS[kind].optional):
+            message = f"{kind} {name} cannot be created, as the cluster has no such kind."
+            return cls(f"{message} {absent.message}", absent.reason)
         reason = refusal_reason(str(error), "WriteRefused")
         return cls(f"{kind} {name} was refused: {error}", reason)
 
@@ -38,12 +36,13 @@ class NameTakenError(RefusedError):
     """Something else has the name of one of the service's objects."""
 
     @classmethod
-    def by(cls, controller: Object, kind: str, name: str, service: str) -> Self:
+    def by(cls, controller: Object, kind: str, name: str, owner: Owner) -> Self:
         """The refusal for an object with this controller reference, which may be empty."""
-        if controller.get("kind") != SERVICE_KIND:
-            advice = "something else. Remove it, or rename the service"
-        elif controller["name"] == service:
-            advice = "an earlier service of this name, and has yet to go with it"
+        ours = "gateway" if owner.kind == GATEWAY_KIND else "service"
+        if controller.get("kind") not in OWNER_LABELS:
+            advice = f"something else. Remove it, or rename the {ours}"
+        elif (controller["kind"], controller["name"]) == (owner.kind, owner.name):
+            advice = f"an earlier {ours} of this name, and has yet to go with it"
         else:
-            advice = f"the {SERVICE_KIND} {controller['name']}. Give this one another name"
+            advice = f"the {controller['kind']} {controller['name']}. Give this one another name"
         return cls(f"{kind} {name} exists and belongs to {advice}.")

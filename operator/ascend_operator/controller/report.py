@@ -49,6 +49,8 @@ def verdicts(
         found |= downloads.verdicts(fetched, ready, progress)
     found["RolledOut"] = conditions.rolled_out(accepted, found["Progressing"], routers)
     found |= conditions.engines_guarded(service.engine_pods)
+    if route := service.get("HTTPRoute", service.owner.name):
+        found["Routed"] = route.detail
     if desired.revision.kv_pool:
         master = service.get("Deployment", names.kv_pool(service.owner.name))
         is_up = bool(master and master.detail.ready_replicas)

@@ -7,11 +7,10 @@ from collections.abc import Callable
 from functools import partial
 from typing import NoReturn
 
-from ascend_operator.api.base import Object
+from ascend_operator.api.base import OWNER_LABELS, Object
 from ascend_operator.controller.cache import Cache
 from ascend_operator.controller.kinds import KINDS, MALFORMED
 from ascend_operator.lifecycle import devices
-from ascend_runtime import contract
 from ascend_runtime.kube import ApiError, Kube, path_of
 
 _ABSENT_KIND_RETRY_SECONDS = 10
@@ -25,7 +24,8 @@ class CannotWatchError(Exception):
     """The cluster lacks a kind that the operator needs, or forbids reading it."""
 
 
-def _on_error(path: str, listed: asyncio.Event, *, optional: bool) -> Callable[[Exception], float]:
+def retrying(path: str, listed: asyncio.Event, *, optional: bool) -> Callable[[Exception], float]:
+    """Handles a watch's errors. A kind that is optional and absent counts as listed."""
     give_up_at = time.monotonic() + _GRANT_SECONDS
 
     def seconds_to_wait(error: Exception) -> float:
@@ -56,9 +56,11 @@ async def children(
         listed.set()
 
     path = KINDS[kind].path(namespace)
-    on_error = _on_error(path, listed, optional=bool(KINDS[kind].optional))
+    on_error = retrying(path, listed, optional=bool(KINDS[kind].optional))
     on_event = partial(cache.see_child, kind)
-    await kube.watch(path, on_list, on_event, on_error, labelSelector=contract.SERVICE_LABEL)
+    await kube.watch(
+        path, on_list, on_event, on_error, labelSelector=OWNER_LABELS[cache.owner_kind]
+    )
 
 
 async def device_reports(
@@ -84,4 +86,4 @@ async def device_reports(
         listed.set()
 
     path = path_of("v1", "ConfigMap", namespace)
-    await kube.watch(path, on_list, on_event, _on_error(path, listed, optional=True))
+    await kube.watch(path, on_list, on_event, retrying(path, listed, optional=True))

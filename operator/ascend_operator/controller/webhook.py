@@ -7,8 +7,9 @@ from pathlib import Path
 from aiohttp import web
 
 from ascend_operator.admission import edits
-from ascend_operator.admission.review import review
-from ascend_operator.api.base import Object
+from ascend_operator.admission.gateway_review import GatewayReview, review_gateway
+from ascend_operator.admission.review import Review, review
+from ascend_operator.api.base import GATEWAY_KIND, Object
 from ascend_operator.api.site import Site
 from ascend_operator.plan.resolved import ResolvedService
 
@@ -57,9 +58,13 @@ def respond(request: Object, site: Site) -> Object:
     response: Object = {"uid": request["uid"], "allowed": True}
     if old and old.get("spec") == spec:
         return response
-    accepted = edits.parsed(old["spec"]) if old and _is_accepted(old) else None
-    running = ResolvedService.of(name, accepted, site, None).identity if accepted else None
-    found = review(name, spec, site, None, running)
+    found: Review | GatewayReview
+    if service.get("kind") == GATEWAY_KIND:
+        found = review_gateway(name, spec)
+    else:
+        accepted = edits.parsed(old["spec"]) if old and _is_accepted(old) else None
+        running = ResolvedService.of(name, accepted, site, None).identity if accepted else None
+        found = review(name, spec, site, None, running)
     errors = found.errors
     response["warnings"] = [str(warning) for warning in found.warnings]
     if errors:

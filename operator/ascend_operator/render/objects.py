@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Final
 
-from ascend_operator.api.base import API_VERSION, ROLE_KIND, SERVICE_KIND, Object
+from ascend_operator.api.base import API_VERSION, OWNER_LABELS, ROLE_KIND, SERVICE_KIND, Object
 from ascend_operator.api.site import Site
 from ascend_operator.api.status import AvoidedNode, Controls, Instance
 from ascend_operator.plan import command, names
@@ -24,20 +24,26 @@ _TRACKING_LABEL = re.compile(
 
 @dataclass(frozen=True)
 class Owner:
-    """The service that objects belong to."""
+    """The service, or the gateway, that objects belong to."""
 
     name: str
     namespace: str
     # Empty for a service that is only being rendered.
     uid: str = ""
     labels: Mapping[str, str] = field(default_factory=dict)
+    kind: str = SERVICE_KIND
+
+    @property
+    def label(self) -> str:
+        """The key of the label by which its objects name it."""
+        return OWNER_LABELS[self.kind]
 
     @property
     def reference(self) -> Object:
         """The owner reference that makes an object this service's."""
         return {
             "apiVersion": API_VERSION,
-            "kind": SERVICE_KIND,
+            "kind": self.kind,
             "name": self.name,
             "uid": self.uid,
             "controller": True,
@@ -47,7 +53,7 @@ class Owner:
     def adopt(self, child: Object) -> Object:
         """A rendered object in this service's namespace, with its label and owner reference."""
         metadata = {**child["metadata"], "namespace": self.namespace}
-        metadata["labels"] = {**metadata.get("labels", {}), **common.labels(self.name)}
+        metadata["labels"] = {**metadata.get("labels", {}), self.label: self.name}
         if self.uid:
             metadata["ownerReferences"] = [self.reference]
         child = {**child, "metadata": metadata}

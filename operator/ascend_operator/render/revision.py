@@ -87,6 +87,9 @@ class Revision:
             return []
         return list(map(str, decode.load()["meaning"]["decode"]["args"].get(flag, ())))
 
+    def router_settings(self) -> Router:
+        return Router.model_validate(orjson.loads(self.router_body)["meaning"]["router"])
+
     def router_objects(self, service: str, site: Site) -> list[Object]:
         """Rendered anew, so that Helm values and the operator's image reach running services."""
         asked = orjson.loads(self.router_body)["meaning"]

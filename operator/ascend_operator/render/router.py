@@ -1,32 +1,22 @@
 """What a service has once: its routers, their access, its Services and its network policy."""
 
 from collections.abc import Sequence
-from typing import Final, NamedTuple
+from typing import NamedTuple
 
 from ascend_operator.api.base import Object
 from ascend_operator.api.site import Site
 from ascend_operator.api.spec import Router, RouterLimits, SecretKey
 from ascend_operator.plan import names, ports
 from ascend_operator.plan.command import escape
-from ascend_operator.render import common, guard, limits
+from ascend_operator.render import common, guard, http_route, limits, proxy
 from ascend_operator.render.merge import merge
+from ascend_operator.render.proxy import LEAVE_A_LOST_NODE as LEAVE_A_LOST_NODE
+from ascend_operator.render.proxy import named as named
 from ascend_runtime import contract
 
 CONTAINER = "router"
-_RBAC = "rbac.authorization.k8s.io"
-_STOP_SECONDS = 15
 _KEYS_FOLDER = "/var/run/ascend-inference/api-keys"
 _ENGINE_PODS = {"key": contract.INSTANCE_LABEL, "operator": "Exists"}
-# A router is cheap to move, and Kubernetes would otherwise wait five minutes.
-LEAVE_A_LOST_NODE: Final = [
-    {
-        "key": f"node.kubernetes.io/{state}",
-        "operator": "Exists",
-        "effect": "NoExecute",
-        "tolerationSeconds": 10,
-    }
-    for state in ("not-ready", "unreachable")
-]
 
 
 class Media(NamedTuple):
@@ -39,18 +29,13 @@ class Media(NamedTuple):
 _PUBLIC_MEDIA = Media()
 
 
-def named(api_version: str, kind: str, name: str, **body: object) -> Object:
-    """An object, before it has a namespace and an owner."""
-    return {"apiVersion": api_version, "kind": kind, "metadata": {"name": name}, **body}
-
-
 def _limit_flags(asked: RouterLimits) -> list[str]:
     """Only those that are set, so that an older image in `podTemplate` still starts."""
     changed = asked.model_dump(exclude_defaults=True, by_alias=False)
     return [f"--{name.replace('_', '-')}={value}" for name, value in changed.items()]
 
 
-def _mount_keys(pod_spec: Object, keys: SecretKey) -> None:
+def _mount_keys(service: str, pod_spec: Object, keys: SecretKey) -> None:
     """The kubelet refreshes a mounted Secret, and never a variable."""
     secret = {"secretName": keys.name, "items": [{"key": keys.key, "path": "keys"}]}
     pod_spec["volumes"] = [{"name": "ais-api-keys", "secret": secret}]
@@ -60,6 +45,7 @@ def _mount_keys(pod_spec: Object, keys: SecretKey) -> None:
     ]
     container["env"] = [
         *common.plain({contract.API_KEY_FILE: f"{_KEYS_FOLDER}/keys"}),
+        *common.plain({contract.TRUSTED_GATEWAYS: names.trusted_gateways(service)}),
         # An older router image, which `podTemplate` can name, would otherwise ask for no key.
         common.from_secret(contract.API_KEY, keys),
     ]
@@ -85,55 +71,12 @@ def sends_key(service: str, rendered: list[Object], site: Site) -> bool:
 def _router_pod(
     service: str, router: Router, drain_seconds: int, site: Site, media: Media
 ) -> Object:
-    container = {
-        "name": CONTAINER,
-        "image": site.operator_image,
-        "command": ["python3", "-m", "ascend_runtime.router"],
-        "args": [
-            f"--service={service}",
-            f"--port={ports.ROUTER_HTTP}",
-            f"--admin-port={ports.ROUTER_ADMIN}",
-            f"--drain-seconds={drain_seconds}",
-            *_limit_flags(router.limits),
-            *_media_flags(media),
-        ],
-        "ports": [
-            {"name": "http", "containerPort": ports.ROUTER_HTTP},
-            {"name": "admin", "containerPort": ports.ROUTER_ADMIN},
-        ],
-        "resources": {"requests": {"cpu": "500m", "memory": "256Mi"}},
-        "readinessProbe": {
-            "httpGet": {"path": "/ready", "port": "admin"},
-            "periodSeconds": 2,
-            "timeoutSeconds": 5,
-        },
-        "securityContext": common.UNPRIVILEGED_CONTAINER,
-        "terminationMessagePolicy": "FallbackToLogsOnError",
-    }
-    spread = {
-        "maxSkew": 1,
-        "topologyKey": "kubernetes.io/hostname",
-        "whenUnsatisfiable": "ScheduleAnyway",
-        "labelSelector": {"matchLabels": common.labels(service, "router")},
-    }
-    pod: Object = {
-        "metadata": {
-            "labels": common.labels(service, "router"),
-            "annotations": {contract.GUARDED_ANNOTATION: "true"},
-        },
-        "spec": {
-            "serviceAccountName": names.router(service),
-            "enableServiceLinks": False,
-            "terminationGracePeriodSeconds": drain_seconds + _STOP_SECONDS,
-            "securityContext": common.UNPRIVILEGED_POD,
-            "containers": [container],
-            "tolerations": LEAVE_A_LOST_NODE,
-            "topologySpreadConstraints": [spread],
-            **common.pull_secrets(site),
-        },
-    }
+    flags = [f"--service={service}", *_limit_flags(router.limits), *_media_flags(media)]
+    labels, account = common.labels(service, "router"), names.router(service)
+    pod = proxy.pod(CONTAINER, flags, labels, account, drain_seconds, site)
+    pod["metadata"]["annotations"] = {contract.GUARDED_ANNOTATION: "true"}
     if router.api_key_secret:
-        _mount_keys(pod["spec"], router.api_key_secret)
+        _mount_keys(service, pod["spec"], router.api_key_secret)
     merged: Object = merge(pod, router.pod_template)
     own = _own_container(merged)
     guard.mount_key(merged["spec"], own, service)
@@ -145,17 +88,12 @@ def _router_pod(
 
 
 def _services(service: str, router: Router) -> list[Object]:
-    routers, exposed = common.labels(service, "router"), router.service
-    http = {"name": "http", "port": exposed.port, "targetPort": "http"}
-    public = named(
-        "v1", "Service", service, spec={"type": exposed.type, "selector": routers, "ports": [http]}
-    )
-    public["metadata"]["annotations"] = exposed.annotations
+    routers = common.labels(service, "router")
     # Peers need each other's names before they are ready, and routers' while those stop.
     headless = {"clusterIP": "None", "publishNotReadyAddresses": True}
     admin = {"name": "admin", "port": ports.ROUTER_ADMIN}
     return [
-        public,
+        proxy.public_service(service, router.service, routers),
         named(
             "v1",
             "Service",
@@ -205,28 +143,12 @@ def objects(
 ) -> list[Object]:
     """The router objects of a service. They hold no state, so they follow today's Helm values."""
     name = names.router(service)
-    deployment = {
-        "selector": {"matchLabels": common.labels(service, "router")},
-        "strategy": {"rollingUpdate": {"maxSurge": 1, "maxUnavailable": 0}},
-        "revisionHistoryLimit": 1,
-        "template": _router_pod(service, router, drain_seconds, site, media),
-    }
+    pod = _router_pod(service, router, drain_seconds, site, media)
+    rights = [proxy.watching("pods"), proxy.watching("configmaps", names.trusted_gateways(service))]
     return [
         *(_network_policies(service, site, pool) if site.network_policy else []),
         *_services(service, router),
-        named("v1", "ServiceAccount", name),
-        named(
-            f"{_RBAC}/v1",
-            "Role",
-            name,
-            rules=[{"apiGroups": [""], "resources": ["pods"], "verbs": ["list", "watch"]}],
-        ),
-        named(
-            f"{_RBAC}/v1",
-            "RoleBinding",
-            name,
-            roleRef={"apiGroup": _RBAC, "kind": "Role", "name": name},
-            subjects=[{"kind": "ServiceAccount", "name": name}],
-        ),
-        named("apps/v1", "Deployment", name, spec=deployment),
+        *proxy.account(name, rights),
+        proxy.deployment(name, common.labels(service, "router"), pod),
+        *http_route.objects(service, router.service.port, router.parent_refs, router.hostnames),
     ]

@@ -30,6 +30,8 @@ VALUES = {
     "args": [["--max-num-seqs=3"]],
     "env": [[{"name": "A", "value": "1"}]],
     "adapters": [[{"name": "sql", "uri": "pvc://models/sql"}]],
+    "parentRefs": [[{"name": "public"}]],
+    "gateways": [[{"namespace": "platform", "name": "llm"}]],
 }
 BY_TYPE = {bool: [True, False], int: [17], float: [1.5], str: ["other"], dict: [{"a": "b"}]}
 

@@ -2,6 +2,7 @@
 
 import math
 
+from ascend_operator.admission import hostnames
 from ascend_operator.admission.findings import Findings, Rule
 from ascend_operator.api.spec import MAX_REPLICAS, Spec
 from ascend_operator.plan.resolved import ResolvedService
@@ -64,7 +65,8 @@ def check(service: ResolvedService) -> Findings:
     """Check the fields that steer rollouts, scaling and the router."""
     yield from _rollout(service)
     yield from _scaling(service.spec)
-    limits = service.spec.router.limits
+    router, limits = service.spec.router, service.spec.router.limits
+    yield from hostnames.check(router.parent_refs, router.hostnames, "spec.router")
     if (held := limits.max_buffered_bytes) < (body := limits.max_body_bytes):
         message = f"It is {held}, so a body of maxBodyBytes, {body}, could never be held."
         fix = f"Set it to {body} or more, or maxBodyBytes to {held}."

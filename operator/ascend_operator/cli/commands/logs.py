@@ -7,10 +7,10 @@ import re
 
 from ascend_operator.api.base import Object
 from ascend_operator.cli import terminal
-from ascend_operator.cli.commands import status
+from ascend_operator.cli.commands import gateways, status
 from ascend_operator.cli.errors import CommandError
 from ascend_operator.lifecycle import observed
-from ascend_operator.render import engine_pod, router
+from ascend_operator.render import engine_pod, gateway, router
 from ascend_runtime import contract
 from ascend_runtime.kube import ApiError, Kube, path_of
 
@@ -19,7 +19,9 @@ _COLOUR = re.compile(r"\x1b\[[0-9;]*[mKA]")
 
 def _container(pod: observed.Pod) -> str:
     """Empty for a pod that no template can give a sidecar, such as the KV pool's master."""
-    return engine_pod.CONTAINER if pod.instance else router.CONTAINER * (pod.role == "router")
+    if pod.instance:
+        return engine_pod.CONTAINER
+    return pod.role if pod.role in (router.CONTAINER, gateway.CONTAINER) else ""
 
 
 def _lines(text: str) -> list[str]:
@@ -61,7 +63,7 @@ def _has_started(raw: Object) -> bool:
 
 
 async def _follow(
-    kube: Kube, namespace: str, arguments: argparse.Namespace, query: dict[str, str]
+    kube: Kube, namespace: str, selector: str, target: str | None, query: dict[str, str]
 ) -> None:
     """Pods that start later are followed too, so a restart does not end the command."""
     started: asyncio.Queue[observed.Pod] = asyncio.Queue()
@@ -70,11 +72,10 @@ async def _follow(
     def on_change(pods: dict[str, Object]) -> None:
         for uid, raw in pods.items():
             pod = observed.pod(raw)
-            if uid not in seen and _is_meant(pod, arguments.target) and _has_started(raw):
+            if uid not in seen and _is_meant(pod, target) and _has_started(raw):
                 seen.add(uid)
                 started.put_nowait(pod)
 
-    selector = f"{contract.SERVICE_LABEL}={arguments.name}"
     try:
         async with asyncio.TaskGroup() as tasks:
             pods = path_of("v1", "Pod", namespace)
@@ -103,20 +104,35 @@ async def _previous(kube: Kube, namespace: str, arguments: argparse.Namespace) -
         )
 
 
+async def _of_gateway(
+    kube: Kube, found: Object, arguments: argparse.Namespace, query: dict[str, str]
+) -> int:
+    namespace, target = found["metadata"]["namespace"], arguments.target
+    if arguments.previous:
+        raise CommandError("The operator keeps no log of a gateway. Use kubectl logs --previous.")
+    if arguments.follow:
+        await _follow(kube, namespace, gateways.selector(found), target, query)
+    if not (meant := [p for p in await gateways.pods_of(kube, found) if _is_meant(p, target)]):
+        raise CommandError(f"{arguments.name} has no pod {f'{target!r}' if target else 'now'}.")
+    return 0 if all([await _show(kube, namespace, pod, query) for pod in meant]) else 1
+
+
 async def run(kube: Kube, namespace: str, arguments: argparse.Namespace) -> int:
     """Print each line after its pod's name."""
+    target, query = arguments.target, {"tailLines": str(arguments.tail)} if arguments.tail else {}
+    if found := await gateways.find(kube, namespace, arguments.name):
+        return await _of_gateway(kube, found, arguments, query)
     service, pods = await status.fetch(kube, namespace, arguments.name)
     if arguments.previous:
         await _previous(kube, namespace, arguments)
         return 0
-    target, query = arguments.target, {"tailLines": str(arguments.tail)} if arguments.tail else {}
     instances = [record.name for record in status.of(service).instances]
     roles = [role for role in ("prefill", "decode", "ffn") if role in service["spec"]]
     meant = [pod for pod in pods if _is_meant(pod, target)]
     if target and not meant and target not in (known := [*roles, "router", *instances]):
         raise CommandError(f"{arguments.name} has no {target!r}. It has: {', '.join(known)}.")
     if arguments.follow:
-        await _follow(kube, namespace, arguments, query)
+        await _follow(kube, namespace, f"{contract.SERVICE_LABEL}={arguments.name}", target, query)
     if not meant:
         raise CommandError(f"{target or arguments.name} has no pods now. Try --previous.")
     return 0 if all([await _show(kube, namespace, pod, query) for pod in meant]) else 1

@@ -7,7 +7,7 @@ import time
 from ascend_operator.api.base import API_VERSION, DNS_LABEL, SERVICE_KIND, Object
 from ascend_operator.api.status import Instance, Status
 from ascend_operator.cli import terminal
-from ascend_operator.cli.commands import activity
+from ascend_operator.cli.commands import activity, gateways
 from ascend_operator.cli.errors import CommandError
 from ascend_operator.cli.terminal import Node
 from ascend_operator.lifecycle import observed
@@ -89,6 +89,8 @@ def tree(service: Object, pods: list[observed.Pod], steps: dict[tuple[str, int],
 
 async def run(kube: Kube, namespace: str, arguments: argparse.Namespace) -> int:
     """Print the service as a tree, or its status and pods as JSON."""
+    if gateway := await gateways.find(kube, namespace, arguments.name):
+        return await gateways.status(kube, gateway, arguments)
     service, pods = await fetch(kube, namespace, arguments.name)
     if arguments.output == "text":
         print(tree(service, pods, await activity.of(kube, namespace, of(service), pods)))

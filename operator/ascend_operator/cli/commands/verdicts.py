@@ -13,9 +13,10 @@ import yaml
 
 from ascend_operator.admission import pod_shape
 from ascend_operator.admission.findings import Finding, Findings, correction, quote
+from ascend_operator.admission.gateway_review import review_gateway
 from ascend_operator.admission.review import review
 from ascend_operator.admission.rules import schema
-from ascend_operator.api.base import API_VERSION, DNS_LABEL, Object
+from ascend_operator.api.base import API_VERSION, DNS_LABEL, GATEWAY_KIND, Object
 from ascend_operator.api.site import Site
 from ascend_operator.cli import terminal
 from ascend_operator.cli.commands import explanation
@@ -40,8 +41,12 @@ class _Verdict:
     name: str
     namespace: str
     findings: list[Finding]
-    # None if it is refused.
+    # None if it is refused, or is a gateway.
     service: ResolvedService | None
+
+    @property
+    def is_refused(self) -> bool:
+        return any(finding.severity == "error" for finding in self.findings)
 
 
 def _around_spec(manifest: Object, metadata: object) -> Findings:
@@ -66,8 +71,12 @@ def _judge(document: Document, site: Site, facts: ModelFacts | None) -> _Verdict
     written = manifest.get("metadata") or {}
     metadata = written if isinstance(written, dict) else {}
     name, namespace = str(metadata.get("name") or ""), str(metadata.get("namespace") or "default")
-    found = review(name, manifest.get("spec"), site, facts)
     around = list(islice(_around_spec(manifest, written), _MOST_FINDINGS_AROUND_SPEC))
+    if manifest["kind"] == GATEWAY_KIND:
+        gateway = review_gateway(name, manifest.get("spec"))
+        findings = [*around, *gateway.errors, *gateway.warnings]
+        return _Verdict(document, name, namespace, findings, None)
+    found = review(name, manifest.get("spec"), site, facts)
     service = found.service if found.accepted and not around else None
     return _Verdict(document, name, namespace, [*around, *found.findings], service)
 
@@ -92,7 +101,7 @@ def _print_findings(verdict: _Verdict, output: TextIO) -> None:
 
 
 def _print_outcome(verdict: _Verdict) -> None:
-    outcome = "refused" if verdict.service is None else "accepted"
+    outcome = "refused" if verdict.is_refused else "accepted"
     if verdict.service and verdict.service.facts is None:
         outcome += ", apart from the rules that need the model (give --model-config)"
     print(f"{terminal.one_line(verdict.name[:253]) or 'The service'}: {outcome}")
@@ -116,7 +125,8 @@ def _read(arguments: argparse.Namespace) -> tuple[list[_Verdict], list[Unreadabl
     verdicts, unreadable = [], []
     for path in arguments.files:
         try:
-            verdicts += [_judge(found, site, facts) for found in reading.services(path)]
+            ours = reading.services(path, with_gateways=arguments.offline_command == "validate")
+            verdicts += [_judge(found, site, facts) for found in ours]
         except UnreadableError as error:
             unreadable.append(error)
     return verdicts, unreadable
@@ -125,7 +135,7 @@ def _read(arguments: argparse.Namespace) -> tuple[list[_Verdict], list[Unreadabl
 def run(arguments: argparse.Namespace) -> int:
     """Judge the files, and print what the command asks for."""
     verdicts, unreadable = _read(arguments)
-    refused = any(verdict.service is None for verdict in verdicts)
+    refused = any(verdict.is_refused for verdict in verdicts)
     status = UNREADABLE if unreadable else REFUSED if refused else ACCEPTED
     command = arguments.offline_command
     if command == "validate" and arguments.output == "json":

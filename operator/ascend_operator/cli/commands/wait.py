@@ -7,7 +7,7 @@ import time
 from ascend_operator.api.base import Object
 from ascend_operator.api.status import Status
 from ascend_operator.cli import terminal
-from ascend_operator.cli.commands import activity, status
+from ascend_operator.cli.commands import activity, gateways, status
 from ascend_operator.cli.errors import CommandError
 from ascend_operator.lifecycle import observed
 from ascend_runtime.kube import Kube
@@ -60,6 +60,8 @@ def _pending(service: Object, found: Status, pods: list[observed.Pod]) -> str | 
 
 async def run(kube: Kube, namespace: str, arguments: argparse.Namespace) -> int:
     """Show progress on standard error. Exits 0 only when the latest spec, or its canary, serves."""
+    if gateway := await gateways.find(kube, namespace, arguments.name):
+        return await gateways.wait(kube, gateway, arguments)
     began = logs_read = last_readable = time.monotonic()
     doing: dict[tuple[str, int], str] = {}
     shown: dict[str, tuple[str, float]] = {}

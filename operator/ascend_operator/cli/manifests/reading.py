@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from pydantic import ValidationError
 
-from ascend_operator.api.base import SERVICE_KIND, Object
+from ascend_operator.api.base import GATEWAY_KIND, ROLE_KIND, SERVICE_KIND, Object
 from ascend_operator.api.site import Site
 from ascend_operator.cli.errors import UnreadableError
 from ascend_operator.cli.manifests import documents, files
@@ -27,17 +27,18 @@ def _objects(document: Document) -> Iterator[Document]:
         yield document
 
 
-def services(path: str) -> list[Document]:
+def services(path: str, *, with_gateways: bool = False) -> list[Document]:
     """Read the services of a file that may hold other objects too."""
     objects = [found for document in documents.read(path) for found in _objects(document)]
     for found in objects:
         kind, version = found.content.get("kind"), str(found.content.get("apiVersion"))
         # Skipping a misspelt service would pass it unchecked.
-        if version.startswith(GROUP) and kind not in (SERVICE_KIND, "AscendInferenceRole"):
+        if version.startswith(GROUP) and kind not in (SERVICE_KIND, ROLE_KIND, GATEWAY_KIND):
             cause = f"{GROUP} has no kind {str(kind)[:80]!r}." if kind else "It has no kind."
-            fix = f"Write kind: {SERVICE_KIND}."
+            fix = f"Write kind: {GATEWAY_KIND if 'gateway' in str(kind).lower() else SERVICE_KIND}."
             raise UnreadableError(found.source, cause, fix, found.line_of("kind"))
-    if ours := [found for found in objects if found.content.get("kind") == SERVICE_KIND]:
+    kinds = (SERVICE_KIND, GATEWAY_KIND) if with_gateways else (SERVICE_KIND,)
+    if ours := [found for found in objects if found.content.get("kind") in kinds]:
         return ours
     source = files.name_of(path)
     raise UnreadableError(source, f"It holds no {SERVICE_KIND}.", "Name a service's manifest.")

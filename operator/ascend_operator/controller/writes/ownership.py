@@ -6,7 +6,6 @@ from ascend_operator.controller.refusals import NameTakenError
 from ascend_operator.controller.writes.api import FencedApi
 from ascend_operator.controller.writes.service import ServiceWriter
 from ascend_operator.render.objects import Owner
-from ascend_runtime import contract
 from ascend_runtime.kube import (
     ApiError,
 )
@@ -21,12 +20,12 @@ class Ownership:
         live = await self._api.read(address)
         metadata = live["metadata"]
         controller, labels = controller_of(metadata), metadata.get("labels", {})
-        is_labelled = labels.get(contract.SERVICE_LABEL) == owner.name
+        is_labelled = labels.get(owner.label) == owner.name
         if controller.get("uid") == owner.uid:
-            labelled = {"labels": labels | {contract.SERVICE_LABEL: owner.name}}
+            labelled = {"labels": labels | {owner.label: owner.name}}
             return live if is_labelled else await self._api.amend(live, labelled)
         if controller or not is_labelled:
-            raise NameTakenError.by(controller, address[0], address[2], owner.name)
+            raise NameTakenError.by(controller, address[0], address[2], owner)
         # A deletion that orphans the children can reach their watches before the service's.
         service = await self._service.refresh((owner.namespace, owner.name), owner.uid)
         found = service["metadata"] if service else {}

@@ -3,7 +3,7 @@
 import logging
 from datetime import UTC, datetime
 
-from ascend_operator.api.base import API_VERSION, SERVICE_KIND, Object
+from ascend_operator.api.base import API_VERSION, Object
 from ascend_operator.controller.writes.api import FencedApi
 from ascend_operator.lifecycle.events import Event
 from ascend_operator.render.objects import Owner
@@ -25,7 +25,7 @@ class ServiceWriter:
 
     async def refresh(self, key: tuple[str, str], uid: str) -> Object | None:
         """kopf misses deletions that fall into a gap of its watch, so look for ourselves."""
-        live = await self._api.kube.find(path_of(API_VERSION, SERVICE_KIND, *key))
+        live = await self._api.kube.find(path_of(API_VERSION, self._api.cache.owner_kind, *key))
         if live is None:
             self._api.cache.forget_service(key, uid)
         elif self._api.cache.remember_service(live):
@@ -44,13 +44,13 @@ class ServiceWriter:
         }
         body = {
             "apiVersion": API_VERSION,
-            "kind": SERVICE_KIND,
+            "kind": self._api.cache.owner_kind,
             "metadata": metadata,
             "status": status,
         }
         try:
             written = await self._api.write(
-                "PUT", f"{path_of(API_VERSION, SERVICE_KIND, *key)}/status", body
+                "PUT", f"{path_of(API_VERSION, self._api.cache.owner_kind, *key)}/status", body
             )
         except ApiError as error:
             if error.status in (404, 409) and not await self.refresh(key, metadata["uid"]):
@@ -67,7 +67,7 @@ class ServiceWriter:
         service = {"name": owner.name, "namespace": owner.namespace, "uid": owner.uid}
         body = {
             "metadata": {"generateName": f"{owner.name}."},
-            "involvedObject": {"apiVersion": API_VERSION, "kind": SERVICE_KIND, **service},
+            "involvedObject": {"apiVersion": API_VERSION, "kind": owner.kind, **service},
             "type": "Warning" if event.warning else "Normal",
             "reason": event.reason,
             "message": event.message[:_LONGEST_EVENT],
