@@ -584,6 +584,75 @@ spec:
                     default: false
                     description: Let a router without apiKeySecret be reached from outside the cluster.
                     type: boolean
+                  parentRefs:
+                    description: Gateways of the Gateway API. With any, an HTTPRoute attaches the Service
+                      to them.
+                    items:
+                      properties:
+                        name:
+                          description: A Gateway of the Gateway API.
+                          maxLength: 253
+                          minLength: 1
+                          type: string
+                        namespace:
+                          maxLength: 63
+                          pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?$
+                          type: string
+                          description: 'Default: this resource''s. Its listener must allow routes from
+                            there.'
+                        sectionName:
+                          maxLength: 253
+                          minLength: 1
+                          type: string
+                          description: 'One of its listeners. Default: all.'
+                        port:
+                          maximum: 65535
+                          minimum: 1
+                          type: integer
+                          description: Only its listeners on this port.
+                        group:
+                          maxLength: 253
+                          type: string
+                          description: 'Default: gateway.networking.k8s.io.'
+                        kind:
+                          maxLength: 63
+                          minLength: 1
+                          type: string
+                          description: 'Default: Gateway.'
+                      required:
+                      - name
+                      type: object
+                    maxItems: 32
+                    type: array
+                  hostnames:
+                    description: 'The HTTPRoute''s host names. Default: all of its listeners''.'
+                    items:
+                      maxLength: 253
+                      minLength: 1
+                      type: string
+                    maxItems: 16
+                    type: array
+                  gateways:
+                    description: AscendInferenceGateways of other namespaces that may use this service,
+                      with a key of their own. Those of its own namespace always may.
+                    items:
+                      properties:
+                        namespace:
+                          description: The gateway's namespace.
+                          maxLength: 63
+                          pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?$
+                          type: string
+                        name:
+                          description: An AscendInferenceGateway.
+                          maxLength: 63
+                          pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?$
+                          type: string
+                      required:
+                      - namespace
+                      - name
+                      type: object
+                    maxItems: 64
+                    type: array
                   limits:
                     properties:
                       maxRequests:
