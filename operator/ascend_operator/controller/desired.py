@@ -14,7 +14,7 @@ from ascend_operator.controller.snapshot import ServiceSnapshot
 from ascend_operator.controller.writes.children import is_as_applied
 from ascend_operator.lifecycle import recovery, rollout, scaling
 from ascend_operator.plan import names
-from ascend_operator.render import objects, trusted_gateways
+from ascend_operator.render import kv_pool, objects, trusted_gateways
 from ascend_operator.render.revision import Revision
 
 
@@ -110,11 +110,8 @@ class Desired:
                 served.name, _hashes(served), pairing, prefills.get("prefill", 1)
             )
             goal = replace(goal, served=known)
-        # An old instance cannot start again without its KV pool's master, and a new master's
-        # image is as untried as the new engines'.
         in_use = [service.revisions.get(record.revision) for record in recorded.instances]
-        owners = [served, revision] if goal.trial.failures else [revision, served]
-        master = next((r.kv_pool for r in (*owners, *in_use) if r and r.kv_pool), None)
+        master = kv_pool.master_among(r.kv_pool for r in (served, *in_use, revision) if r)
         with_master = replace(revision, kv_pool=master)
         rendered = objects.router(service.owner, with_master, site, controls.router_replicas)
         rendered = trusted_gateways.objects(service.owner, revision, gateway_keys) + rendered

@@ -1,15 +1,20 @@
 """How the engines that read prompts join a service's Mooncake store."""
 
+from collections.abc import Mapping
 from typing import Any, Final
 
 from ascend_operator.api.spec import Spec
-from ascend_operator.plan import names, ports, weights
+from ascend_operator.engines import images, values
+from ascend_operator.plan import names, ports, sources, weights
 from ascend_operator.plan.resolved import ResolvedService
 
 CONNECTOR: Final = "AscendStoreConnector"
-# vLLM starts each chain of block hashes from this, and the store's keys end in those hashes.
-SEED_VARIABLE: Final = "PYTHONHASHSEED"
 _BUFFER_GI = 1
+# The Ascend transport's limits on a load, in milliseconds, and their default.
+_TIMEOUTS, _DEFAULT_TIMEOUT = ("ASCEND_CONNECT_TIMEOUT", "ASCEND_TRANSFER_TIMEOUT"), 10_000
+_LEASE_MARGIN = 1000
+# The launcher of this version of our image cannot start engines without their master.
+_NEEDS_MASTER = "0.1.0"
 
 
 def role_in(spec: Spec) -> str | None:
@@ -24,13 +29,30 @@ def host_memory_gi(spec: Spec, role: str) -> int:
     return spec.kv_pool.memory_gi_per_device + _BUFFER_GI
 
 
+def lease_milliseconds(variables: Mapping[str, str]) -> int:
+    """The store discards a load that outlasts its lease, so the lease outlasts any load."""
+    limits = (values.as_integer(variables.get(name)) or _DEFAULT_TIMEOUT for name in _TIMEOUTS)
+    return sum(limits) + _LEASE_MARGIN
+
+
+def build_of(image: str) -> str | None:
+    """Names an image's Mooncake, for engines that can wait for a master of the same."""
+    return None if images.version_of(image) == _NEEDS_MASTER else names.digest(image, 6)
+
+
+def master_service(service: str, build: str | None) -> str:
+    """The Service that leads to the master, and only while it is of this build."""
+    return names.child(service, f"kv-pool-{build}") if build else names.kv_pool(service)
+
+
 def store_config(service: ResolvedService) -> dict[str, Any]:
     """The content of mooncake.json."""
     assert service.spec.kv_pool is not None
+    master = master_service(service.name, build_of(service.image))
     return {
         "metadata_server": "P2PHANDSHAKE",
         "protocol": "ascend",
-        "master_server_address": f"{names.kv_pool(service.name)}:{ports.KV_POOL}",
+        "master_server_address": f"{master}:{ports.KV_POOL}",
         "global_segment_size": service.spec.kv_pool.memory_gi_per_device * 2**30,
         "local_buffer_size": _BUFFER_GI * 2**30,
     }
@@ -47,3 +69,10 @@ def seed(service: ResolvedService, role: str) -> int:
     commits = [facts.commit, facts.draft_commit, *weights.adapter_commits(service)] if facts else []
     # Python takes a seed of 32 bits.
     return int(names.digest([service.identity.roles[role], service.image, commits], 8), 16)
+
+
+def changeable_weights(service: ResolvedService) -> list[str]:
+    """The folders that no commit pins, whose content the launcher adds to the seed."""
+    unpinned = (s for s in sources.every(service.spec) if not weights.commit(service, s))
+    paths = (weights.path(service, source) for source in unpinned)
+    return [path for path in paths if path.startswith("/")]

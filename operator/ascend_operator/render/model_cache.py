@@ -7,7 +7,7 @@ from ascend_operator.api.site import Site
 from ascend_operator.api.spec import ModelCache, SecretKey
 from ascend_operator.plan import command, names, weights
 from ascend_operator.plan.resolved import ResolvedService
-from ascend_operator.render import common, limits, router
+from ascend_operator.render import common, limits, proxy
 from ascend_operator.render.merge import merge
 from ascend_runtime import contract
 
@@ -177,7 +177,7 @@ def task_pod(
         "terminationGracePeriodSeconds": 1,
         "containers": [container],
         "volumes": [*access.volumes, _volume(cache)],
-        **({"nodeName": node} if node else {"tolerations": router.LEAVE_A_LOST_NODE}),
+        **({"nodeName": node} if node else {"tolerations": proxy.LEAVE_A_LOST_NODE}),
         **common.pull_secrets(site),
     }
     pod_spec: Object = merge(ours, fields)

@@ -98,7 +98,9 @@ class Revision:
         found = router.objects(
             service, Router.model_validate(settings), drain_seconds, site, self.pool, media
         )
-        return found + (kv_pool.objects(service, self.kv_pool, site) if self.kv_pool else [])
+        return found + (
+            kv_pool.objects(service, self.kv_pool, site, self.pool) if self.kv_pool else []
+        )
 
     def data(self) -> Object:
         default = self.default_image

@@ -9,7 +9,9 @@ WAIVER = Rule("waiver", "`waive` lists only rules that can be waived.")
 # Rules that no longer exist, and that stored manifests may still list.
 _RETIRED = (
     "ffn-window",
+    "kv-pool-load-failure",
     "rollout-gap",
+    "superpod",
 )
 
 

@@ -51,7 +51,7 @@ _GRAPH_MODES: Final = {"NONE": "Eager", "FULL_DECODE_ONLY": "FullDecodeOnly"}
 _HUB_TOKENS: Final = ("HF_TOKEN", "HUGGING_FACE_HUB_TOKEN", "MODELSCOPE_API_TOKEN")
 _DROPPING_RULES: Final = ("args-owned", "env-owned", "env-secret")
 _POOL_VARIABLES: Final = (
-    kv_pool.SEED_VARIABLE,
+    "PYTHONHASHSEED",
     "MMC_LOCAL_CONFIG_PATH",
     "MOONCAKE_CONFIG_PATH",
     "MOONCAKE_MASTER",
