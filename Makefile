@@ -61,6 +61,7 @@ bench: $(INSTALLED)
 	$(BIN)/python -m benchmarks.controller_loop
 	$(BIN)/python -m benchmarks.router
 	$(BIN)/python -m benchmarks.router_long_prompts
+	$(BIN)/python -m benchmarks.gateway
 
 $(INSTALLED): pyproject.toml requirements/dev.txt runtime/ascend_runtime/pins.py
 	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("Python 3.11 or later is needed. Name one with: make PYTHON=python3.12")'

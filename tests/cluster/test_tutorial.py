@@ -7,7 +7,6 @@ import json
 import os
 import re
 import signal
-import socket
 import subprocess
 import sys
 from pathlib import Path
@@ -16,6 +15,7 @@ import pytest
 
 from ascend_sandbox.sandbox import Sandbox
 from tests.cluster.cluster import AISCTL, Cluster, uids, until
+from tests.support.router_pods import free_ports
 
 TEXT = Path("docs/tutorial.md").read_text()
 _END = "end of block:"
@@ -25,9 +25,9 @@ class Reader:
     """Types the tutorial's blocks into one bash, in order."""
 
     def __init__(self, folder, sandbox_name):
-        with socket.create_server(("127.0.0.1", 0)) as probe:
-            port = str(probe.getsockname()[1])
-        self.blocks = re.findall(r"```sh\n(.*?)```", TEXT.replace("8000", port), re.DOTALL)
+        ports = dict(zip(("8000", "8080"), map(str, free_ports(2)), strict=True))
+        text = re.sub("8000|8080", lambda found: ports[found[0]], TEXT)
+        self.blocks = re.findall(r"```sh\n(.*?)```", text, re.DOTALL)
         path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
         environment = os.environ | {"AIS_SANDBOX": sandbox_name, "PATH": path}
         environment |= {"KUBECACHEDIR": str(folder), "no_proxy": "127.0.0.1"}
@@ -107,6 +107,10 @@ def test_the_tutorial(reader, sandbox_name, tmp_path):
     assert (tmp_path / "run.svg").read_text().count("<circle") == 6
     replay_a_trace(cluster, tmp_path / "trace.jsonl")
     until(lambda: not cluster.labelled("ascend-inference.dev/bench"))
+
+    assert "llm serves at" in reader.block("gateway.yaml")
+    assert re.search(r'"text_completion".*"rate_limit_exceeded"', reader.block("attempt"))
+    until(lambda: '"completion_tokens":' in cluster.aisctl("logs", "llm").stdout)
 
     log = cluster.aisctl("logs", "chat", "decode-0").stdout
     assert "POST /v1/completions" in log

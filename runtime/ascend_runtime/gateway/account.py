@@ -89,8 +89,10 @@ class Account:
     def close(self) -> asyncio.Task[None] | None:
         """End the reservation. What a service did for a request that ended early is estimated."""
         record = self._response.record
-        if record.usage is None and self._service and (self._prompt or self._output):
-            record.usage, record.is_estimate = self._estimate(self._service), True
+        service, has_tokens = self._service, self._prompt or self._output
+        # A router may hold a request for minutes while its service has no engine.
+        if not record.usage and has_tokens and service and (self._meter or service.config.is_ready):
+            record.usage, record.is_estimate = self._estimate(service), True
         used = record.usage.prompt + record.usage.completion if record.usage else 0
         return self._reservation.settle(used) if self._reservation else None
 
@@ -105,12 +107,12 @@ class Account:
 
     def _estimate(self, service: Service) -> Usage:
         call = self._call
-        if self._meter:
+        if call.is_stream:
             completion = self._streamed_tokens
         else:
             pace = service.tokens_per_second.get(_FIRST_TOKENS_PER_SECOND)
             completion = math.ceil(pace * (time.monotonic() - self._sent_at)) * call.choices
-        if call.max_tokens:
+        if call.max_tokens or not call.is_stream:
             completion = min(completion, self._output)
         told = (self._meter and self._meter.usage) or Usage()
         return Usage(told.prompt or self._prompt, told.cached, max(completion, told.completion))

@@ -48,6 +48,7 @@ class Call:
     # How many answers it asks for, and the most tokens of each, if it says.
     choices: int = 0
     max_tokens: int | None = None
+    is_stream: bool = False
     # The gateway has asked for a stream's usage, and the client has not.
     hides_usage: bool = False
 
@@ -63,6 +64,7 @@ async def call_of_form(content_type: bytes, raw: bytearray) -> Call:
         form.content_type,
         os.urandom(8),
         choices=1,
+        is_stream=is_stream,
         hides_usage=is_stream and form.value("stream_include_usage").lower() not in _TRUE,
     )
 
@@ -74,6 +76,7 @@ def call_of_json(route: Route, raw: bytearray, tenant: Tenant) -> Call:
     if route.kind is RouteKind.GENERATION:
         call.conversation = hashlib.sha256(to_json([tenant.name, _conversation(body)])).digest()
         call.choices, call.max_tokens = _choices(route, body), _max_tokens(route, body)
+        call.is_stream = body.get("stream") is True
         call.hides_usage = not route.dialect.translates and _ask_for_usage(body)
     else:
         call.conversation = os.urandom(8)

@@ -1,10 +1,12 @@
 """Keys, what tenants may see and share, and what they are told that they have used."""
 
 import asyncio
+import re
 
 import pytest
 
 from ascend_runtime.router.front.gateway_keys import authorization, new_pair
+from ascend_sandbox.sandbox import bundled
 from tests.support.gateway_rig import key, logged, sides, tenants
 from tests.support.router_rig import CHAT, COMPLETIONS, MESSAGES, RESPONSES, Gate, until
 
@@ -124,3 +126,23 @@ async def test_a_client_that_leaves_ends_the_work_and_is_counted(rig, capfd, str
     refusal = await rig.ask("a", max_tokens=1000)
     assert int(refusal.headers["x-ratelimit-remaining-tokens"]) == 1000 - prompt - completion
     assert (await rig.ask("a")).status == 200
+
+
+async def test_the_dashboard_asks_only_for_series_that_exist(rig):
+    await rig.open_one()
+    await rig.stream()
+    text = bundled("charts/ascend-operator/files/gateway-dashboard.json").read_text()
+    asked = set(re.findall(r"ais_gateway_\w+", text))
+    assert asked and asked <= set(re.findall(r"\w+", await (await rig.admin("/metrics")).text()))
+
+
+async def test_a_client_that_gives_up_on_a_service_with_no_engine_pays_nothing(rig):
+    await rig.service("v1", queue_seconds=60)
+    rig.routers["v1"].set_pods()
+    await rig.open(models={"chat": sides(v1=1)})
+    rig.set_ready("v1", False)
+    asking = asyncio.create_task(rig.post())
+    await rig.routers["v1"].until_metric(1, "queue_depth")
+    asking.cancel()
+    await rig.until_metric(1, "requests_total", code="499")
+    assert await rig.tokens() == (0, 0, 0)

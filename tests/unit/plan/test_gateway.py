@@ -8,6 +8,7 @@ import pytest
 from ascend_operator.api.base import GATEWAY_KIND
 from ascend_operator.api.gateway import GatewaySpec
 from ascend_operator.api.site import Site
+from ascend_operator.lifecycle.routes import routed
 from ascend_operator.plan.gateway import Offer, resolve
 from ascend_operator.render import gateway
 from ascend_operator.render.objects import Owner
@@ -99,3 +100,19 @@ def test_tenants_models_and_limits_change_no_pod():
 def test_keys_are_asked_for_before_a_gateway_is_exposed_and_until_it_no_longer_is():
     assert list(rendered(tenants=[TENANT])[1])[:2] == ["ConfigMap", "Service"]
     assert list(rendered()[1])[:2] == ["Service", "ConfigMap"]
+
+
+def test_a_route_has_no_timeout_and_its_owner_hears_what_became_of_it():
+    parents = [{"name": "public", "sectionName": "tls"}]
+    _, found = rendered(parentRefs=parents, hostnames=["a.org"], service={"port": 80})
+    route = found["HTTPRoute"]
+    (rule,) = route["spec"]["rules"]
+    assert (rule["backendRefs"], rule["timeouts"]) == (
+        [{"name": "llm", "port": 80}],
+        {"request": "0s"},
+    )
+    assert (route["spec"]["parentRefs"], route["spec"]["hostnames"]) == (parents, ["a.org"])
+    assert routed(route).status == "Unknown"
+    refusal = {"type": "Accepted", "status": "False", "reason": "NotAllowedByListeners"}
+    route["status"] = {"parents": [{"parentRef": parents[0], "conditions": [refusal]}]}
+    assert routed(route) == ("False", "NotAllowedByListeners", "public: NotAllowedByListeners")

@@ -1,6 +1,7 @@
 """Watches gateways, and carries changes between them and the services."""
 
 import asyncio
+import logging
 from collections.abc import Callable
 from functools import partial
 
@@ -10,6 +11,7 @@ from ascend_operator.controller import watches
 from ascend_operator.controller.cache import Cache
 from ascend_operator.controller.gateways.offers import offer_of
 from ascend_operator.controller.gateways.reconciler import GatewayReconciler
+from ascend_operator.controller.kinds import MALFORMED
 from ascend_operator.controller.queue import Key, Queue
 from ascend_operator.controller.writer import Writer
 from ascend_operator.plan.gateway import Offer, may_use
@@ -21,6 +23,8 @@ _OWNED_KINDS = (
 )
 _WORKERS = 4
 _CATCH_UP_SECONDS = 1
+
+log = logging.getLogger(__name__)
 
 
 class Gateways:
@@ -58,8 +62,14 @@ class Gateways:
         """Call this after each reconciliation of a service."""
         if not self._is_working:
             return
-        before = self._offers.pop(key, None)
-        if after := offer_of(self._services, key, before):
+        before = self._offers.get(key)
+        try:
+            after = offer_of(self._services, key, before)
+        except MALFORMED:
+            log.exception("Gateways keep what they last knew of %s/%s", *key)
+            return
+        self._offers.pop(key, None)
+        if after:
             self._offers[key] = after
         if after != before:
             named = frozenset().union(*(offer.gateways for offer in (before, after) if offer))
