@@ -10,8 +10,7 @@ from ascend_operator.plan import names, ports
 from ascend_operator.plan.command import escape
 from ascend_operator.render import common, guard, http_route, limits, proxy
 from ascend_operator.render.merge import merge
-from ascend_operator.render.proxy import LEAVE_A_LOST_NODE as LEAVE_A_LOST_NODE
-from ascend_operator.render.proxy import named as named
+from ascend_operator.render.proxy import named
 from ascend_runtime import contract
 
 CONTAINER = "router"

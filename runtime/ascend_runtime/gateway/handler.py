@@ -18,6 +18,7 @@ from ascend_runtime.gateway.tenants import Tenant, Tenants
 from ascend_runtime.http import tracing
 from ascend_runtime.http.bulk import LARGE_BYTES, BulkScheduler
 from ascend_runtime.http.client import HttpClient
+from ascend_runtime.http.draining import RunningRequests
 from ascend_runtime.http.errors import RequestError
 from ascend_runtime.http.server import Request
 from ascend_runtime.router.routes import HEALTH, LISTING, ROUTES, Route, RouteKind
@@ -42,8 +43,7 @@ class RequestHandler:
         self._tenants, self._catalog, self._limiter = tenants, catalog, limiter
         self._telemetry, self._routers, self._bulk = telemetry, routers, bulk
         self._config, self._buffer = Config(), BodyBuffer()
-        self._running: set[asyncio.Task[object] | None] = set()
-        self._interrupted = False
+        self.running = RunningRequests()
 
     def configure(self, config: Config) -> None:
         """Take a new configuration, all at once. Running requests end under the old one."""
@@ -62,7 +62,7 @@ class RequestHandler:
         route = ROUTES.get(request.path)
         record = Record(route.path if route else None, tracing.request_id_of(request.headers))
         response = Response(request, route, record)
-        self._running.add(task := asyncio.current_task())
+        self.running.tasks.add(task := asyncio.current_task())
         try:
             await self._answer(route, response)
         except RequestError as error:
@@ -70,7 +70,7 @@ class RequestHandler:
         except asyncio.CancelledError:
             if request.client.has_stalled:
                 record.status, record.error = 408, "client_stalled"
-            elif self._interrupted:
+            elif self.running.are_interrupted:
                 message = "The gateway stopped before the answer was complete. Retry."
                 response.send_error(RequestError(503, "gateway_stopped", message))
         except Exception:
@@ -78,7 +78,7 @@ class RequestHandler:
             message = "The gateway failed; see its log."
             response.send_error(RequestError(500, "gateway_failed", message))
         finally:
-            self._running.remove(task)
+            self.running.tasks.remove(task)
             self._telemetry.add(record)
 
     async def _answer(self, route: Route | None, response: Response) -> None:
@@ -151,14 +151,3 @@ class RequestHandler:
             ).run(sides)
         finally:
             account.close()
-
-    def interrupt_all(self) -> None:
-        """End every running request with an error."""
-        self._interrupted = True
-        for task in filter(None, self._running):
-            log.warning("The time for draining is over: ending a request with an error")
-            task.cancel()
-
-    async def wait_until_idle(self) -> None:
-        while self._running:
-            await asyncio.sleep(0.02)

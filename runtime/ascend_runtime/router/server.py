@@ -5,7 +5,7 @@ import logging
 import signal
 import sys
 from collections.abc import Callable, Coroutine
-from contextlib import AsyncExitStack, suppress
+from contextlib import AsyncExitStack
 from typing import Any
 
 from aiohttp import web
@@ -104,16 +104,6 @@ async def serve_until(
             running = [tasks.create_task(duty) for duty in duties]
             await stop.wait()
             server.stopping = True
-            await _drain(settings, handler, port)
+            await handler.running.drain(port, settings.linger_seconds, settings.drain_seconds)
             for task in running:
                 task.cancel()
-
-
-async def _drain(settings: Settings, handler: RequestHandler, port: asyncio.Server) -> None:
-    log.info("Stopping: new requests are accepted for %g more seconds", settings.linger_seconds)
-    await asyncio.sleep(settings.linger_seconds)
-    port.close()
-    with suppress(TimeoutError):
-        await asyncio.wait_for(handler.wait_until_idle(), settings.drain_seconds)
-    handler.interrupt_all()
-    await handler.wait_until_idle()

@@ -6,6 +6,7 @@ from functools import partial
 
 from ascend_runtime.http import tracing
 from ascend_runtime.http.bulk import LARGE_BYTES, BulkScheduler
+from ascend_runtime.http.draining import RunningRequests
 from ascend_runtime.http.errors import RequestError
 from ascend_runtime.http.server import Request
 from ascend_runtime.kube import Object
@@ -46,8 +47,7 @@ class RequestHandler:
         backend.metrics.queued_requests.set_function(lambda: len(capacity.queued))
         backend.metrics.held_bytes.labels("bodies").set_function(lambda: capacity.body_bytes)
         backend.metrics.held_bytes.labels("answers").set_function(lambda: capacity.answer_bytes)
-        self._running: set[asyncio.Task[object] | None] = set()
-        self._interrupted = False
+        self.running = RunningRequests()
 
     async def handle(self, request: Request) -> None:
         if request.path == _HEALTH and request.method == b"GET":
@@ -56,7 +56,7 @@ class RequestHandler:
         record = Record(route.path if route else None, tracing.request_id_of(request.headers))
         response = Response(request, route.dialect() if route else Dialect(), record, metrics)
         response.add_header("X-Request-Id", record.request_id)
-        self._running.add(task := asyncio.current_task())
+        self.running.tasks.add(task := asyncio.current_task())
         try:
             response.forwarded_headers = tracing.lines_to_forward(
                 request.headers, record.request_id
@@ -71,7 +71,7 @@ class RequestHandler:
             elif request.answered and not request.client.is_behind:
                 # The client left between the answer's last byte and the end of this task.
                 record.status = 200
-            elif self._interrupted:
+            elif self.running.are_interrupted:
                 message = "The router stopped before the answer was complete. Retry."
                 response.send_error(RequestError(503, "router_stopped", message))
         except Exception:
@@ -80,7 +80,7 @@ class RequestHandler:
                 RequestError(500, "router_failed", "The router failed; see its log.")
             )
         finally:
-            self._running.remove(task)
+            self.running.tasks.remove(task)
             response.leave_queue()
             metrics.count(record)
             self._access.add(record)
@@ -162,14 +162,3 @@ class RequestHandler:
                 f"Send less, or raise {limit_field('max_body_bytes')}."
             )
             raise RequestError(413, "body_too_large", message)
-
-    def interrupt_all(self) -> None:
-        """End every running request with an error."""
-        self._interrupted = True
-        for task in filter(None, self._running):
-            log.warning("The time for draining is over: ending a request with an error")
-            task.cancel()
-
-    async def wait_until_idle(self) -> None:
-        while self._running:
-            await asyncio.sleep(0.02)
