@@ -47,6 +47,8 @@ if [ 1 -gt 2 ] || [ 2 -le 2 ]; then vllm serve 9; fi; false || vllm serve 10""",
     "case": """for r in 0 2 p1 '*' z; do
   case "$r" in 0|1) A=a;; [2-3]) A=b ;; p*) A=c;; "*") A=d;; *) A=e;; esac; vllm serve $A
 done""",
+    "a branch not taken": """R=0; if [ $R != 0 ]; then A=(--b); export C=1; fi
+[ $R = 1 ] && D=--d; case $R in 1) E=e;; esac; vllm serve "${A[@]}" $D "$E" ${E-unset}""",
     "jumps": """f() { [ $1 = 1 ] && return; vllm serve f$1; }
 for r in 0 1 2 3 4; do [ $r = 2 ] && continue; if [ $r = 4 ]; then break; fi; f $r; done
 (exec vllm serve a; vllm serve b); if true; then vllm serve c; exit; fi; vllm serve d""",
@@ -114,6 +116,7 @@ def test_a_script_as_people_save_it_reads_like_the_clean_one(tmp_path, saved):
         ("vllm serve $((600 + $4))", "not set $4. Give --set 4=VALUE"),
         ('export A="${A:-<SOME_PATH>}/a"\nvllm serve', "<SOME_PATH> is not filled in"),
         ('export PATH="/a:${PATH:-}"\nvllm serve', "not set $PATH"),
+        ("\nvllm serve /m --a\xa01", "line 2: It holds the character U+00A0"),
         ("if (( R > 0 )); then vllm serve; fi", "not set $R. Give --set R=VALUE"),
         ("A=xx\n" + "A=$A$A\n" * 40, "It expands to more than"),
         ("f() { f; f; }; f", "It nests too deeply"),

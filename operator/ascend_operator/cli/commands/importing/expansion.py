@@ -179,7 +179,7 @@ class Scope:
         if not (parameter := _PARAMETER.fullmatch(self.text(node))):
             return [self.at_run_time(node)]
         name, every, test = parameter.groups()
-        is_set = name in self.values or name in SEARCH_PATHS
+        is_set = bool(self.values.get(name, name in SEARCH_PATHS))
         if name in self.values and test and test[0] == ":":
             is_set = any(self.values[name])
         if test and test[-1] != "?" and is_set == (test[-1] == "+"):

@@ -221,6 +221,14 @@ class _Script:
                 with suppress(_ContinueError):
                     self.walk(body)
 
+    def _passed_over(self, node: Node) -> None:
+        """A variable that only a branch not taken would set is the script's own, and so empty."""
+        self._scope.spend(node)
+        if node.type == "variable_assignment":
+            self._scope.values.setdefault(self._scope.text(node.children[0]), [])
+        for part in node.named_children:
+            self._passed_over(part)
+
     def _if(self, node: Node) -> None:
         clauses = [part for part in node.children if part.type in ("elif_clause", "else_clause")]
         for index, clause in enumerate([node, *clauses]):
@@ -263,7 +271,10 @@ class _Script:
         if outcome is None and goes_on_if:
             # As the condition of an `if`, a step may still fail.
             return None if (last := self._all(rest, redirects)) is True else last
-        return outcome if isinstance(outcome, bool) else self._perhaps(node, rest, outcome)
+        if not isinstance(outcome, bool):
+            return self._perhaps(node, rest, outcome)
+        self._passed_over(rest[-1])
+        return outcome
 
     def _subshell(self, node: Node) -> None:
         scope = self._scope
@@ -304,6 +315,8 @@ class _Script:
                 return self._all(parts, redirects)
             case kind if kind in _STATEMENTS:
                 _STATEMENTS[kind](self, node)
+                if kind in ("if_statement", "case_statement"):
+                    self._passed_over(node)
             case _:
                 return self._perhaps(node, parts)
         return None

@@ -10,6 +10,7 @@ from tree_sitter import Language, Node, Parser, Query, QueryCursor
 from ascend_operator.cli.commands.importing.unknowns import Place, Unknowns
 from ascend_operator.cli.errors import UnreadableError
 
+_LANGUAGE = Language(tree_sitter_bash.language())
 _MOST_PASSES = 8
 # A tutorial's <port> or <MODEL_PATH>, which bash would take for two redirections.
 _TO_FILL_IN = re.compile(r"((?:\bserve|\s--[\w-]{1,80}) {1,8}|\w=)(<\w[\w .-]{0,60}>)(?=[\s/]|$)")
@@ -20,10 +21,9 @@ _CAPITAL_BLANK = re.compile(r"()(<[A-Z][A-Z0-9_]{2,60}>)")
 
 def _parse(script: bytes) -> tuple[Node, bytes]:
     """The grammar can run a command on into the next line, so such ends get a semicolon."""
-    language = Language(tree_sitter_bash.language())
     for _ in range(_MOST_PASSES):
-        root = Parser(language).parse(script).root_node
-        commands = QueryCursor(Query(language, "(command) @c")).captures(root).get("c", [])
+        root = Parser(_LANGUAGE).parse(script).root_node
+        commands = QueryCursor(Query(_LANGUAGE, "(command) @c")).captures(root).get("c", [])
         ends = sorted(
             left.end_byte
             for command in commands
@@ -59,16 +59,22 @@ def _with_placeholders(text: str, source: str, unknowns: Unknowns) -> Iterator[s
         yield "".join(parts)[1:]
 
 
+def _odd_character(character: str, source: str, line: int) -> UnreadableError:
+    cause = f"It holds the character U+{ord(character):04X}."
+    return UnreadableError(source, cause, "Use plain spaces and hyphens.", line)
+
+
 def parse(text: str, source: str, unknowns: Unknowns) -> tuple[Node, bytes]:
     """The syntax tree, and the bytes that its nodes point into. Can raise RecursionError."""
     if odd := re.search("[\0\ue000\ue001]|(?<!\\S)[\xa0\u2013\u2014]", text):
-        cause = f"It holds the character U+{ord(odd[0]):04X}."
-        line = text.count("\n", 0, odd.start()) + 1
-        raise UnreadableError(source, cause, "Use plain spaces and hyphens.", line)
+        raise _odd_character(odd[0], source, text.count("\n", 0, odd.start()) + 1)
     text = "\n".join(_with_placeholders(text, source, unknowns))
     # An editor's spaces after a backslash, or a last line that still has one.
     content = re.sub(r"\\[ \t]+$", r"\\", text, flags=re.MULTILINE).rstrip().removesuffix("\\")
     root, parsed = _parse(f"{content}\n".encode())
+    words = QueryCursor(Query(_LANGUAGE, "(word) @w")).captures(root).get("w", [])
+    if glued := [w.start_point.row for w in words if "\xa0".encode() in (w.text or b"")]:
+        raise _odd_character("\xa0", source, min(glued) + 1)
     if root.has_error:
         line = _first_fault(root).start_point.row + 1
         fix = "Check its quotes and brackets, and replace any <placeholder>."
