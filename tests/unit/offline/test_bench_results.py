@@ -5,6 +5,8 @@ from xml.etree import ElementTree
 
 import pytest
 
+from ascend_operator.cli.commands.bench.targets import Fit
+
 
 def saved(path, speed, revision="chat-1", **more):
     points = [
@@ -52,6 +54,39 @@ def test_failed_requests_give_no_figures_and_exit_1(command, tmp_path):
     status, output, remarks = command("bench", "--load", run)
     assert (status, output.splitlines()[-1].split()) == (1, ["4", "0/8", *"------"])
     assert "8 requests failed at concurrency 4: Bad Request" in remarks
+
+
+@pytest.mark.parametrize(
+    ("target", "said", "fit"),
+    [
+        (["--first-token-seconds=0.3"], "At least 4 users fit", (4, None)),
+        (["--first-token-seconds=9", "--token-seconds=.04"], "1 user fits", (1, 4)),
+        (["--token-seconds=0.029"], "missed already at concurrency 1", (0, 1)),
+    ],
+)
+def test_a_target_says_how_many_users_fit(command, tmp_path, target, said, fit):
+    run = json.loads(saved(tmp_path / "run", 1).read_text())
+    run["points"][1]["tpotP99Ms"] = 50
+    (tmp_path / "run").write_text(json.dumps(run))
+    words = ("bench", "--load", tmp_path / "run", *target)
+    assert said in command(*words)[1]
+    assert tuple(json.loads(command(*words, "-o=json")[1])["fit"].values()) == fit
+
+
+def test_a_failed_request_misses_any_target_and_an_unmeasured_figure_is_no_target(
+    command, tmp_path
+):
+    words = ("bench", "--load", saved(tmp_path / "run", 1, failed=1, error="Too Many Requests"))
+    assert "missed already" in command(*words, "--token-seconds=9")[1]
+    assert "did not measure whole requests" in command(*words, "--request-seconds=9")[2]
+
+
+@pytest.mark.parametrize(
+    ("users", "missed_at", "next_tries"),
+    [(16, 32, [20, 24, 28]), (2, 4, [3]), (1, 2, []), (0, 1, []), (8, None, [])],
+)
+def test_a_search_narrows_the_gap_below_its_first_miss(users, missed_at, next_tries):
+    assert Fit(users, missed_at).between() == next_tries
 
 
 @pytest.mark.parametrize("content", ["", "[]", '{"service": "chat"}'])

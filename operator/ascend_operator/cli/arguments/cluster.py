@@ -53,7 +53,7 @@ def _add_qualify(commands: Any) -> None:
     add("--operator-namespace", help="default: look in all")
 
 
-def _speed(text: str) -> float:
+def _above_zero(text: str) -> float:
     if not re.fullmatch(r"[0-9]{0,6}\.?[0-9]{1,6}", text) or not float(text):
         raise argparse.ArgumentTypeError(f"{text!r} is not a number above 0, such as 0.5 or 2")
     return float(text)
@@ -66,7 +66,7 @@ def _add_bench(commands: Any) -> None:
     def run(arguments: argparse.Namespace) -> int:
         from ascend_operator.cli.commands.bench import command
 
-        command.complete(arguments)
+        command.check(arguments)
         return command.show_saved(arguments) if arguments.load else int(measure(arguments))
 
     parser.set_defaults(run=run)
@@ -74,14 +74,18 @@ def _add_bench(commands: Any) -> None:
     source.add_argument("name", nargs="?", metavar="NAME")
     options.takes_files(source.add_argument("--load", metavar="F", help="show a saved run instead"))
     count: dict[str, Any] = {"type": options.count, "metavar": "N"}
-    add("--concurrency", nargs="+", help="default: 1 4 16", **count)
-    add("--input-tokens", help="in each prompt; default: 1024", **count)
+    add("--concurrency", nargs="+", help="default: 1 4 16, or with a target a search", **count)
+    add("--input-tokens", help="in each prompt; default: 1024, or 256 to embed", **count)
     add("--output-tokens", help="in each answer; default: 128", **count)
     add("--requests", help="at each concurrency; default: 4 times it, and at least 8", **count)
     trace = "replay a trace of Mooncake's format instead; --requests takes its first N"
     options.takes_files(add("--trace", metavar="FILE", help=trace))
-    add("--speed", type=_speed, help="of the replay, as 2 for twice as fast; default: 1")
+    add("--speed", type=_above_zero, help="of the replay, as 2 for twice as fast; default: 1")
     add("--seed", help="of the random prompts; default: a new one, to miss the cache", **count)
+    target: dict[str, Any] = {"type": _above_zero, "metavar": "S"}
+    add("--first-token-seconds", help="a target for TTFT's 99th percentile", **target)
+    add("--token-seconds", help="the same for each further token", **target)
+    add("--request-seconds", help="the same for a whole request", **target)
     add("--timeout", type=options.seconds, default="2h", help="for the whole run; default: 2h")
     options.takes_files(add("--save", metavar="F", help="write the run as JSON"))
     options.takes_files(add("--compare", metavar="F", help="a saved run to compare with"))

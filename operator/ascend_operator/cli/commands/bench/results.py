@@ -25,6 +25,16 @@ _CHARTS: Final = {
     "tpot_median_ms": "Median time per output token (ms)",
     "output_tokens_per_second_per_device": "Output tokens a second per device",
 }
+_EMBEDDING_COLUMNS: Final = {
+    "latency_median_ms": "LATENCY P50 MS",
+    "latency_p99_ms": "LATENCY P99 MS",
+    "requests_per_second": "REQUESTS/S",
+    "input_tokens_per_second_per_device": "INPUT TOK/S PER DEVICE",
+}
+_EMBEDDING_CHARTS: Final = {
+    "latency_median_ms": "Median time for a request (ms)",
+    "input_tokens_per_second_per_device": "Input tokens a second per device",
+}
 
 
 class _Saved(Model):
@@ -42,13 +52,19 @@ class Point(_Saved):
     # The first failed request's error.
     error: str | None = None
     seconds: float
-    output_tokens: int
-    ttft_median_ms: float
-    ttft_p99_ms: float
-    tpot_median_ms: float
-    tpot_p99_ms: float
-    output_tokens_per_second: float
-    output_tokens_per_second_per_device: float
+    # Of whole requests. 0.1.0 saved none of these four.
+    latency_median_ms: float | None = None
+    latency_p99_ms: float | None = None
+    requests_per_second: float | None = None
+    input_tokens_per_second_per_device: float | None = None
+    # An embedding service has none of the rest.
+    output_tokens: int | None = None
+    ttft_median_ms: float | None = None
+    ttft_p99_ms: float | None = None
+    tpot_median_ms: float | None = None
+    tpot_p99_ms: float | None = None
+    output_tokens_per_second: float | None = None
+    output_tokens_per_second_per_device: float | None = None
 
     @property
     def name(self) -> str:
@@ -71,29 +87,45 @@ class Run(_Saved):
     points: list[Point] = Field(default_factory=list)
 
     @property
+    def embeds(self) -> bool:
+        return self.output_tokens == 0
+
+    @property
+    def columns(self) -> dict[str, str]:
+        return _EMBEDDING_COLUMNS if self.embeds else _COLUMNS
+
+    @property
     def title(self) -> str:
+        out = "an embedding" if self.embeds else self.output_tokens
         source = f"{self.trace}, on average " if self.trace else ""
         return terminal.one_line(
             f"{self.revision} on {self.devices} x {self.accelerator}, {source}{self.input_tokens} "
-            f"tokens in and {self.output_tokens} out, at {self.started}"
+            f"tokens in and {out} out, at {self.started}"
         )
 
 
 def point(measured: Object, devices: int) -> Point:
     """Take the figures from the result of vLLM's benchmark."""
+    throughput = measured.get("output_throughput")
     return Point(
         concurrency=measured.get("max_concurrency", 0),
         completed=measured["completed"],
-        failed=measured["failed"],
+        failed=measured["num_prompts"] - measured["completed"],
         error=measured["error"] or None,
         seconds=measured["duration"],
-        output_tokens=measured["total_output_tokens"],
-        ttft_median_ms=measured["median_ttft_ms"],
-        ttft_p99_ms=measured["p99_ttft_ms"],
-        tpot_median_ms=measured["median_tpot_ms"],
-        tpot_p99_ms=measured["p99_tpot_ms"],
-        output_tokens_per_second=measured["output_throughput"],
-        output_tokens_per_second_per_device=measured["output_throughput"] / devices,
+        latency_median_ms=measured["median_e2el_ms"],
+        latency_p99_ms=measured["p99_e2el_ms"],
+        requests_per_second=measured["request_throughput"],
+        input_tokens_per_second_per_device=(
+            measured["total_input_tokens"] / measured["duration"] / devices
+        ),
+        output_tokens=measured.get("total_output_tokens"),
+        ttft_median_ms=measured.get("median_ttft_ms"),
+        ttft_p99_ms=measured.get("p99_ttft_ms"),
+        tpot_median_ms=measured.get("median_tpot_ms"),
+        tpot_p99_ms=measured.get("p99_tpot_ms"),
+        output_tokens_per_second=throughput,
+        output_tokens_per_second_per_device=throughput and throughput / devices,
     )
 
 
@@ -113,8 +145,8 @@ def changes(run: Run, baseline: Run) -> dict[int, dict[str, float]]:
     return {
         now.concurrency: {
             name: getattr(now, name) / getattr(old, name) - 1
-            for name in _COLUMNS
-            if getattr(old, name)
+            for name in run.columns
+            if getattr(old, name) and getattr(now, name) is not None
         }
         for now in run.points
         if now.completed and (old := before.get(now.concurrency))
@@ -127,12 +159,13 @@ def text(run: Run, baseline: Run | None) -> str:
 
     def cells(at: Point) -> Iterator[object]:
         yield from (at.concurrency or "trace", f"{at.completed}/{at.completed + at.failed}")
-        for name in _COLUMNS:
+        for name in run.columns:
             change = compared.get(at.concurrency, {}).get(name)
             beside = "" if change is None else f" ({change:+.0%})"
-            yield f"{getattr(at, name):.1f}{beside}" if at.completed else "-"
+            figure = getattr(at, name) if at.completed else None
+            yield "-" if figure is None else f"{figure:.1f}{beside}"
 
-    header = ("CONCURRENCY", "COMPLETED", *_COLUMNS.values())
+    header = ("CONCURRENCY", "COMPLETED", *run.columns.values())
     table = terminal.table(header, (list(cells(at)) for at in run.points))
     return "\n".join([run.title, *([f"against {baseline.title}"] if baseline else []), "", table])
 
@@ -141,12 +174,13 @@ def plot(runs: list[Run]) -> bytes:
     """One SVG file with a chart for each figure, and a line for each run."""
     import pygal  # type: ignore[import-untyped]
 
+    charts = _EMBEDDING_CHARTS if runs[0].embeds else _CHARTS
     page = ElementTree.Element("svg", xmlns="http://www.w3.org/2000/svg")
-    page.attrib |= {"width": str(_CHART_WIDTH), "height": str(_CHART_HEIGHT * len(_CHARTS))}
+    page.attrib |= {"width": str(_CHART_WIDTH), "height": str(_CHART_HEIGHT * len(charts))}
     concurrencies = sorted({at.concurrency for run in runs for at in run.points})
     size = {"width": _CHART_WIDTH, "height": _CHART_HEIGHT, "explicit_size": True}
     legend = {"legend_at_bottom": True, "legend_at_bottom_columns": 1, "truncate_legend": -1}
-    for row, (name, title) in enumerate(_CHARTS.items()):
+    for row, (name, title) in enumerate(charts.items()):
         # By default the file would load a script from the internet.
         chart = pygal.Line(
             js=[], title=title, x_title="Concurrency", include_x_axis=True, **size, **legend
