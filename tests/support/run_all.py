@@ -22,6 +22,7 @@ ON_EMULATOR = [str(Path(sys.executable).with_name("aisctl")), "sandbox", "run", 
 SHARING = [
     "tests/cluster/test_admission.py",
     "tests/cluster/test_day_two.py",
+    "tests/cluster/test_gateway.py",
     "tests/cluster/test_model_cache.py",
     "tests/cluster/test_node.py",
     "tests/cluster/test_operations.py",
