@@ -44,7 +44,9 @@ async def serve(settings: Settings, follow: FollowConfig) -> None:
     await serve_until(stop, settings, follow)
 
 
-async def _serve_in_cluster(config_map: str, settings: Settings) -> None:
+async def serve_in_cluster(config_map: str, settings: Settings) -> None:
+    """Serve what the ConfigMap says, which is in the pod's own namespace."""
+
     async def follow(configure: Callable[[Config], None]) -> None:
         # The kubelet would take a minute to update a mounted ConfigMap.
         def on_change(found: dict[str, Object]) -> None:
@@ -65,7 +67,7 @@ def main() -> None:
     config_map, settings = parse_arguments(sys.argv[1:])
     prepare_process()
     try:
-        uvloop.run(_serve_in_cluster(config_map, settings))
+        uvloop.run(serve_in_cluster(config_map, settings))
     except NoClusterError as error:
         sys.exit(f"The gateway found no cluster ({error}). Run it in a pod, or set KUBECONFIG.")
     except OSError as error:
