@@ -16,11 +16,10 @@ ENGINE_RELEASE := $(shell sed -n 's/^VLLM_ASCEND: .*"\(.*\)"/\1/p' runtime/ascen
 PREFIX = $(if $(REGISTRY),$(REGISTRY:/=)/)
 # Huawei's registry, SWR, takes neither attestations nor OCI media types.
 BUILD = bash images/push-once.sh $(DOCKER) --provenance=false --sbom=false \
-	--output=type=image,push=true,oci-mediatypes=false \
-	$(if $(PIP_INDEX),--build-arg=PIP_INDEX_URL=$(PIP_INDEX))
+	--output=type=image,push=true,oci-mediatypes=false
 UNKNOWN_CHIPS = $(filter-out a2 a3 a5 310p,$(CHIPS))
 
-.PHONY: images image-list image-operator known-chips registry lint-images lock-images
+.PHONY: images image-list image-operator known-chips registry lint-images
 
 images: known-chips image-operator $(CHIPS:%=image-runtime-%)
 
@@ -29,7 +28,7 @@ image-list: known-chips
 
 image-operator: registry
 	$(BUILD) --file=images/operator.Dockerfile --tag=$(PREFIX)ascend-operator:$(VERSION) \
-		--platform=$(OPERATOR_PLATFORMS) \
+		--platform=$(OPERATOR_PLATFORMS) $(if $(PIP_INDEX),--build-arg=PIP_INDEX_URL=$(PIP_INDEX)) \
 		$(if $(PYTHON_BASE),--build-arg=BASE_REPOSITORY=$(PYTHON_BASE)) .
 
 # Upstream's tag for A2 has no suffix.
@@ -48,9 +47,3 @@ registry:
 lint: lint-images
 lint-images: $(INSTALLED)
 	$(BIN)/hadolint images/*.Dockerfile
-
-lock: lock-images
-lock-images: $(INSTALLED)
-	sed -n '1s/ .*//p' images/mooncake.txt | $(BIN)/uv pip compile - --quiet --system-certs \
-		--generate-hashes --no-header --no-annotate --no-deps --python-version=3.12 \
-		--python-platform=x86_64-manylinux_2_35 --output-file=images/mooncake.txt

@@ -18,7 +18,7 @@ from pathlib import Path
 
 import psutil
 
-os.environ["VLLM_USE_V2_MODEL_RUNNER"] = "1"
+os.environ["VLLM_USE_BREAKABLE_CUDAGRAPH"] = "1"
 
 from ascend_sandbox.supply import cache
 from tests.engine.instance import Instance, Layout, Request

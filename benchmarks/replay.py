@@ -14,7 +14,7 @@ from pathlib import Path
 from types import FrameType
 from typing import Any
 
-os.environ["VLLM_USE_V2_MODEL_RUNNER"] = "1"
+os.environ["VLLM_USE_BREAKABLE_CUDAGRAPH"] = "1"
 
 from ascend_runtime.afd import ffn
 from ascend_runtime.afd.ffn_session import FfnSession
@@ -26,8 +26,10 @@ LAYERS, REQUESTS, STEPS = 27, 8, 4
 MOST_TIMES_STOCK, MOST_FFN_CALLS = 1.5, 100
 _COUNTED = ("/vllm/", "/vllm_ascend/", "/torch/nn/modules/", "/ascend_runtime/")
 _FFN_PREFIX = "cost: "
-# A replay runs no compiled Python, so compiling would only slow the start.
-_GRAPHS = {"mode": 0, "cudagraph_mode": "FULL_DECODE_ONLY", "cudagraph_capture_sizes": [REQUESTS]}
+_GRAPHS = {
+    "cudagraph_mode": "FULL_DECODE_ONLY",
+    "decode_cudagraph_capture_request_sizes": [REQUESTS],
+}
 Cost = tuple[int, int]
 
 

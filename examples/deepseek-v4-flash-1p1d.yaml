@@ -4,6 +4,7 @@ kind: AscendInferenceService
 metadata: {name: deepseek-v4-flash}
 spec:
   accelerator: A3
+  runtime: {release: 0.30.0rc2}
   model: {uri: "pvc://models/DeepSeek-V4-Flash-W8A8", servedName: dsv4, maxLength: 1048576,
           quantization: ascend, trustRemoteCode: true}
   kvTransfer: {connector: MooncakeHybridConnector}

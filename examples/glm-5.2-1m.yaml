@@ -4,6 +4,7 @@ kind: AscendInferenceService
 metadata: {name: glm-52}
 spec:
   accelerator: A3
+  runtime: {release: 0.30.0rc2}
   model:
     uri: pvc://models/GLM-5.2-W4A8C8
     servedName: glm-52

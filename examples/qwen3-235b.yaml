@@ -27,8 +27,7 @@ spec:
            --max-num-batched-tokens=4096, --gpu-memory-utilization=0.9,
            '--additional-config={"ascend_compilation_config":
             {"enable_npugraph_ex": true, "enable_static_kernel": true},
-            "finegrained_tp_config": {"lmhead_tensor_parallel_size": 8},
-            "eplb_config": {"dynamic_eplb": true, "expert_heat_collection_interval": 4000,
-            "algorithm_execution_interval": 200, "num_redundant_experts": 0}}']
-    env: [*expansion, *allocator, *timeout, {name: HCCL_BUFFSIZE, value: "1024"},
-          {name: DYNAMIC_EPLB, value: "true"}, {name: EXPERT_MAP_RECORD, value: "true"}]
+            "finegrained_tp_config": {"lmhead_tensor_parallel_size": 8}}',
+           --enable-eplb, '--eplb-config={"window_size": 4000, "step_interval": 4200,
+            "num_redundant_experts": 0, "use_async": true}']
+    env: [*expansion, *allocator, *timeout, {name: HCCL_BUFFSIZE, value: "1024"}]

@@ -32,12 +32,6 @@ except processes.LaunchError as error:
     sys.exit(str(error).partition(" Remove ")[0])
 ' || fail "The base image is not the pinned release. Change BASE_TAG."
 
-if [ "$chip" != 310P ]; then
-  # The base may have it already, but pip checks the hashes only of what it installs.
-  python3 -m pip install --no-cache-dir --require-hashes --no-deps --force-reinstall \
-    -r "$(dirname "${BASH_SOURCE[0]}")/mooncake.txt"
-fi
-
 if [[ $operators = yes && $chip =~ ^A[23]$ ]]; then
   python3 -m ascend_runtime.launch --exec bash "$code/ascend_runtime/ops/build.sh" "$soc" "$AIS_OPS_DIR" ||
     fail "The AscendC operators did not build. OPERATORS=no leaves them out."

@@ -6,11 +6,10 @@ FROM ${BASE_REPOSITORY}:${BASE_TAG}
 # Not named SOC_VERSION, because the base's variable of that name would override the argument.
 ARG SOC
 ARG OPERATORS=yes
-ARG PIP_INDEX_URL
 ENV AIS_OPS_DIR=/opt/ais-ops
 
 COPY runtime/ascend_runtime /opt/ascend-inference/ascend_runtime
-COPY images/install-runtime.sh images/mooncake.txt /opt/recipe/
+COPY images/install-runtime.sh /opt/recipe/
 RUN bash /opt/recipe/install-runtime.sh /opt/ascend-inference "${SOC}" "${OPERATORS}"
 
 # The base preloads jemalloc only in a login shell. The launcher sets up CANN itself.

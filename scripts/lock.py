@@ -30,7 +30,7 @@ ENGINE = [
 BINDING = [
     "python=3.12",
     "pip",
-    "pytorch ==2.10.0 cpu_generic*",
+    "pytorch ==2.13.0 cpu_generic*",
     "numpy=2.3",
     "pyyaml",
     "cmake",

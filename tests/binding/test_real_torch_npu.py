@@ -1,4 +1,4 @@
-"""The runtime and its binding on what the runtime image has: torch 2.10 and the real torch-npu.
+"""The runtime and its binding on what the runtime image has: torch 2.13 and the real torch-npu.
 
 CANN is absent. Its libraries find no device, and its compiler is played by the CPU model.
 """
@@ -69,7 +69,7 @@ def test_binding_builds_loads_and_refuses_host_tensors(real):
     assert (built / "cann" / "soc").read_text() == "ascend910_9391"
 
     seen = answer(real, "load_operators.py", **{ops.DIRECTORY_VARIABLE: built / "out"})
-    assert seen["versions"] == ["2.10.0", pins.TORCH_NPU]
+    assert seen["versions"] == ["2.13.0", pins.TORCH_NPU]
     assert "logits is on cpu" in seen["top_k_top_p_"]
     assert "rows is on cpu" in seen["window_post"]
     assert "rows is on cpu" in seen["window_collect"]

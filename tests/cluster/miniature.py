@@ -9,7 +9,7 @@ EXAMPLES = Path(__file__).parents[2] / "examples"
 # Each size is cut to at most this. Two ranks keep every kind of parallelism on.
 _FLAG_LIMITS = {"--max-num-seqs": 4, "--max-num-batched-tokens": 256}
 _RANKS = 2
-_BALANCING_STEPS = {"expert_heat_collection_interval": 3, "algorithm_execution_interval": 1}
+_BALANCING_STEPS = {"window_size": 3, "step_interval": 4}
 _LENGTH = 1024
 
 
@@ -21,9 +21,9 @@ def _shrunk_argument(argument):
         options = json.loads(value)
         for name, size in (sizes := options.get("finegrained_tp_config", {})).items():
             sizes[name] = min(size, _RANKS)
-        if "eplb_config" in options:
-            options["eplb_config"] |= _BALANCING_STEPS
         return f"{flag}={json.dumps(options)}"
+    if flag == "--eplb-config":
+        return f"{flag}={json.dumps(json.loads(value) | _BALANCING_STEPS)}"
     return argument
 
 

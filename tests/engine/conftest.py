@@ -9,7 +9,7 @@ from ascend_sandbox.npu import settings
 from tests.support.oracle import Oracle
 
 os.environ[settings.POISON_VARIABLE] = "1"
-os.environ["VLLM_USE_V2_MODEL_RUNNER"] = "1"
+os.environ["VLLM_USE_BREAKABLE_CUDAGRAPH"] = "1"
 
 
 @pytest.fixture(scope="session")

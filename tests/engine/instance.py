@@ -46,10 +46,8 @@ class Layout:
     tensor: int = 1
     ffn: int = 1
     dbo: bool = True
-    # The sizes to capture; with none, the engine is eager and uncompiled.
+    # The batch sizes to capture, in requests; with none, the engine is eager.
     graphs: tuple = ()
-    # Whether an engine with graphs also compiles, as it does by default.
-    compiled: bool = True
     chip: str = "A2"
     dtype: str = "float32"
     connector: str = "P2P"
@@ -193,9 +191,11 @@ def assert_ends(*pids):
 def _graph_arguments(layout):
     if not (sizes := layout.graphs):
         return {}
-    graphs = {"cudagraph_mode": "FULL_DECODE_ONLY", "cudagraph_capture_sizes": list(sizes)}
-    uncompiled = {} if layout.compiled else {"mode": 0}
-    return {"enforce_eager": False, "compilation_config": graphs | uncompiled}
+    graphs = {
+        "cudagraph_mode": "FULL_DECODE_ONLY",
+        "decode_cudagraph_capture_request_sizes": list(sizes),
+    }
+    return {"enforce_eager": False, "compilation_config": graphs}
 
 
 class Processes:
@@ -231,6 +231,11 @@ class Processes:
     def log(self, name):
         return (self.folder / name).read_text()
 
+    def first_error(self):
+        """The engine's log from its first traceback on, since the later ones follow from it."""
+        log = self.log("engine")
+        return log[log.find("Traceback") :][:24000] if "Traceback" in log else log[-6000:]
+
     def cause(self, name):
         lines = self.log(name).splitlines()
         return next(
@@ -243,11 +248,11 @@ class Processes:
             log = self.log("engine")
             # vLLM's front end never answers a call that its dead core was serving.
             polls_since_fatal += contract.FATAL_PREFIX in log
-            assert self.engine.is_alive() and polls_since_fatal < 120, log[-6000:]
+            assert self.engine.is_alive() and polls_since_fatal < 120, self.first_error()
         try:
             return self._pipe.recv()
         except EOFError:
-            raise AssertionError(self.log("engine")[-6000:]) from None
+            raise AssertionError(self.first_error()) from None
 
     def _call(self, *call):
         self._pipe.send(call)

@@ -49,7 +49,7 @@ async def _accepted_drafts(_engine):
 AsyncLLM.accepted_drafts = _accepted_drafts
 
 
-def start(model, *, runner=2, chip="A3", **arguments):
+def start(model, *, chip="A3", **arguments):
     engine = Processes()
     # The engine is forked, and would start with the counts of this process's own tests.
     graphs.counts.clear()
@@ -57,6 +57,6 @@ def start(model, *, runner=2, chip="A3", **arguments):
     with on_chip(chip):
         engine.start_engine(
             engine_arguments(model, worker_extension_cls=f"{__name__}.EmulatorProbe", **arguments),
-            {"VLLM_USE_V2_MODEL_RUNNER": str(int(runner == 2))},
+            {},
         )
     return engine

@@ -9,11 +9,11 @@ import torch
 from vllm import SamplingParams
 from vllm.v1.worker.gpu.sample import sampler as vllm_sampler
 from vllm.v1.worker.gpu.sample import states
-from vllm_ascend.worker.v2.sample.apply_top_k_top_p import apply_top_k_top_p_npu
 
 from ascend_runtime import contract
 from ascend_runtime.ops import OperatorError, references, sampler
-from tests.engine import instance
+from ascend_sandbox.npu.operators import registry
+from tests.engine import instance, stock
 from tests.support import models
 
 MODEL = models.folder() / "qwen3-moe"
@@ -58,6 +58,8 @@ def generate(engine, requests, count):
 @pytest.fixture(scope="module")
 def engines():
     options = {"logprobs_mode": "processed_logits", "max_logprobs": VOCABULARY}
+    options["worker_extension_cls"] = f"{stock.__name__}.EmulatorProbe"
+    registry.calls.clear()
     with pytest.MonkeyPatch.context() as patch, instance.Processes() as plain:
         patch.setenv(contract.SAMPLER, "AscendC")
         patch.setattr(instance._Engine, "sample", sample, raising=False)
@@ -73,7 +75,7 @@ def tokens(engine, requests):
 
 
 @pytest.mark.parametrize("name", ["plain", "with FFN"])
-def test_the_engine_filters_as_the_reference_and_not_as_upstream(engines, name):
+def test_the_engine_filters_as_the_reference_and_not_by_the_vendors_operator(engines, name):
     every = {"logprobs": VOCABULARY, "temperature": 2.0}
     requests = [([5, 6, 7], every), ([5, 6, 7], every | {"top_k": 30, "top_p": 0.5})]
     whole, filtered = (
@@ -82,7 +84,8 @@ def test_the_engine_filters_as_the_reference_and_not_as_upstream(engines, name):
     )
     k, p = torch.tensor([30], dtype=torch.int32), torch.tensor([0.5])
     assert torch.equal(filtered.isfinite(), references.top_k_top_p(whole, k, p).isfinite())
-    assert not torch.equal(filtered.isfinite(), apply_top_k_top_p_npu(whole, k, p).isfinite())
+    (operators,) = engines[name].rpc("take_operators_run")
+    assert "npu_rms_norm" in operators and "npu_top_k_top_p" not in operators
 
 
 def test_seeded_tokens_are_the_same_alone_in_any_batch_and_with_dbo(engines):
@@ -98,9 +101,9 @@ def test_seeded_tokens_are_the_same_alone_in_any_batch_and_with_dbo(engines):
     assert any(len(step["stages"]) == 2 for step in split.rpc("take_steps")[0])
 
 
-def config(v2=True, vocabulary=VOCABULARY):
+def config(vocabulary=VOCABULARY):
     model = SimpleNamespace(get_vocab_size=lambda: vocabulary)
-    return SimpleNamespace(use_v2_model_runner=v2, model_config=model)
+    return SimpleNamespace(model_config=model)
 
 
 @pytest.mark.parametrize(
@@ -120,7 +123,6 @@ def test_upstream_is_patched_only_when_chosen(monkeypatch, chosen, patched):
     ("chosen", "engine", "message"),
     [
         ("ascendc", config(), "AIS_SAMPLER must be Native or AscendC"),
-        ("AscendC", config(v2=False), "needs ModelRunnerV2"),
         ("AscendC", config(vocabulary=262_208), "this model has 262208"),
     ],
 )
@@ -135,6 +137,3 @@ def test_upstream_still_needs_the_sampler_filter_patch():
 
     by_name = topk_topp_sampler.apply_top_k_top_p
     assert vllm_sampler.apply_top_k_top_p is states.apply_top_k_top_p is by_name
-    logits = torch.tensor([[0.4, 0.3, 0.2, 0.1]]).log()
-    kept = apply_top_k_top_p_npu(logits, torch.tensor([2]), torch.tensor([0.5])).isfinite()
-    assert kept.sum() == 2, "Ascend's filter now renormalises after top-k"

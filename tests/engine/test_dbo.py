@@ -195,12 +195,11 @@ def assert_exception_unwinds_both_halves(work, stage):
 class TestMlaOnOneRank(OneRank):
     work = serve_fixture(MLA, "1A1F")
 
-    @pytest.mark.parametrize("fix", ["kv_lengths", "mla_rotary"])
-    def test_eager_decode_is_wrong_without(self, work, fix):
-        assert shows_without(fix, work, four_decodes(work))
+    def test_eager_decode_is_wrong_without_rotary_buffers_for_each_half(self, work):
+        assert shows_without("mla_rotary", work, four_decodes(work))
 
-    def test_replay_is_wrong_without_updates_in_the_order_of_capture(self, work):
-        assert shows_without("split_metadata", work, four_decodes(work), replay=True)
+    def test_replay_is_wrong_without_the_lengths_of_each_half(self, work):
+        assert shows_without("split_tasks", work, four_decodes(work), replay=True)
 
     def test_replay_is_wrong_without_rotary_buffers_for_each_half(self, work):
         assert shows_without("mla_rotary", work, four_decodes(work), replay=True, in_capture=True)
@@ -257,13 +256,11 @@ class TestMlaOnTensorRanks(EveryLayout):
 
 
 class TestGqaOnDataRanks(SeveralRanks):
-    work = serve_fixture(GQA, "2A1F-DP2", compiled=False)
+    work = serve_fixture(GQA, "2A1F-DP2")
 
 
 def test_graphs_with_dbo_off_and_a_clean_stop(oracle):
-    with serving(
-        Layout(models.folder() / "qwen2", dbo=False, graphs=SIZES, compiled=False), oracle
-    ) as work:
+    with serving(Layout(models.folder() / "qwen2", dbo=False, graphs=SIZES), oracle) as work:
         steps = work.check_replay(shrinking_batch(work))
         assert replayed(steps) == [[(7, 8)], [(4, 4)], [(3, 4)], [(2, 2)], [(1, 1)]]
         instance = work.instance
@@ -323,7 +320,7 @@ _IN_CI = {
     ],
 )
 def test_every_other_pairing(model, name, connector, oracle):
-    with serving(layout_of(model, name, connector, compiled=False), oracle) as work:
+    with serving(layout_of(model, name, connector), oracle) as work:
         # This has split prefills and an eager split decode too.
         EveryLayout().test_replay_of_a_shrinking_batch_with_a_miss_and_padding(work)
         if work.instance.layout.data > 1:

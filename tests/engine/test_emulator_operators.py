@@ -51,7 +51,7 @@ def test_a_query_that_sees_no_key_gives_zeros():
         (lambda: torch_npu.npu_interleave_rope(NONE, NONE, NONE), "takes no empty x"),
         (lambda: ASCEND.npu_add_rms_norm_bias(NONE, NONE, X[0]), "takes no empty x1"),
         (
-            lambda: ASCEND.moe_gating_top_k(X.bfloat16(), 1, 1, 1, 0, 0, 0, False, 1, 0, X[0]),
+            lambda: torch_npu.npu_moe_gating_top_k(X.bfloat16(), 1, bias=X[0]),
             "a bias only of its scores' type",
         ),
     ],

@@ -37,7 +37,7 @@ REQUESTS = workload()
 
 def generate(engine):
     results = engine.generate(REQUESTS)
-    assert not any(result.error for result in results), engine.log("engine")[-6000:]
+    assert not any(result.error for result in results), engine.first_error()
     return results
 
 
@@ -76,17 +76,6 @@ def plain():
     return results
 
 
-@pytest.fixture(scope="module")
-def plain_on_v1(plain):
-    """The runners round log-probabilities differently, so each has its own to equal."""
-    with stock.start(DEEPSEEK, **W8A8, runner=1) as engine:
-        results = generate(engine.wait_until_started())
-    for on_v1, on_v2 in zip(results, plain["sound"], strict=True):
-        assert on_v1.tokens == on_v2.tokens
-        assert on_v1.logprobs == pytest.approx(on_v2.logprobs, abs=1e-5)
-    return {"sound": results}
-
-
 def test_tokens_agree_with_the_fake_quantised_model(plain, oracle):
     assert judge(oracle, plain["sound"]).agrees_within_w8a8_rounding
 
@@ -101,13 +90,9 @@ def test_a_wrong_bias_or_scale_does_not(plain, oracle, fault):
     [
         pytest.param(1, {}, id="1-eager", marks=extended),
         pytest.param(3, GRAPHS, id="3-graphs"),
-        pytest.param(3, {"runner": 1}, id="3-eager-v1", marks=extended),
-        pytest.param(1, GRAPHS | {"runner": 1}, id="1-graphs-v1", marks=extended),
     ],
 )
-def test_mtp_equals_plain_greedy_and_accepts_the_oracles_drafts(request, oracle, tokens, options):
-    on_v1 = options.get("runner") == 1
-    plain = request.getfixturevalue("plain_on_v1" if on_v1 else "plain")
+def test_mtp_equals_plain_greedy_and_accepts_the_oracles_drafts(plain, oracle, tokens, options):
     with stock.start(DEEPSEEK, **W8A8, **mtp(tokens), **options) as engine:
         results = generate(engine.wait_until_started())
         assert results == plain["sound"]

@@ -14,13 +14,12 @@ import torch
 from vllm.engine.arg_utils import EngineArgs
 from vllm.platforms import current_platform
 
-from ascend_runtime import compat, contract
+from ascend_runtime import compat
 from tests.engine.instance import Processes, Request, engine_arguments
 from tests.engine.probe_worker import WITHOUT
 from tests.engine.stars import run_members
 from tests.engine.workloads import Workloads
 from tests.support import models
-from tests.support.marks import extended
 
 MODEL = models.folder() / "qwen3-moe"
 
@@ -150,13 +149,6 @@ def test_remote_mlp():
     assert "hidden_states = self.mlp(hidden_states)" in inspect.getsource(Qwen3MoeDecoderLayer)
 
 
-def test_runner_class():
-    from vllm_ascend.worker.worker import NPUWorker
-
-    source = inspect.getsource(NPUWorker.init_device)
-    assert "num_ubatches = 1" in source and "= NPUModelRunnerV2(" in source
-
-
 def test_runner_parts():
     from vllm.v1.worker.gpu.ubatch_utils import maybe_build_ubatch_runner
 
@@ -169,7 +161,7 @@ def test_capture_passes():
 
     # A new call of one of its own methods may be the hook.
     called = re.findall(r"self\.(\w+)\(", inspect.getsource(CudaGraphManager.capture))
-    assert called == ["_capture_stream"]
+    assert called == ["_warmup_for_capture", "_capture_stream"]
 
 
 def test_blas_handle():
@@ -182,29 +174,6 @@ def test_blas_handle():
 
     assert "torch.cuda.current_blas_handle()" in inspect.getsource(UBatchRunner)
     assert "CUDA" in str(run_members(call_as_the_runner_would)[0])
-
-
-def test_split_gqa_tasks():
-    from vllm_ascend.compilation.updatable_graph import ContextSource
-
-    assert len(ContextSource([{}, {}]).get(SimpleNamespace(resolve=lambda metadata: {}))) == 1
-
-
-def test_split_mla_tasks():
-    from vllm_ascend.attention.mla_v1 import AscendMLABackend, AscendMLAImpl
-    from vllm_ascend.utils import use_updatable_graph
-
-    assert not use_updatable_graph(AscendMLABackend)
-    assert "handles[num_tokens]" in inspect.getsource(AscendMLAImpl.update_graph_params)
-
-
-def test_compile_cache():
-    def key(worker):
-        arguments = EngineArgs(**engine_arguments(MODEL, worker_cls=worker))
-        return arguments.create_engine_config().compute_hash()
-
-    stock, ours = run_members(lambda: key("auto"), lambda: key(contract.ATTENTION_WORKER))
-    assert isinstance(stock, str) and stock == ours
 
 
 class Onlooker:
@@ -220,19 +189,15 @@ class Onlooker:
         return patched, type(self).__module__, type(self.model_runner).__module__
 
 
-@pytest.mark.parametrize(
-    ("v2", "runner"),
-    [pytest.param("0", "model_runner_v1", marks=extended), ("1", "v2.model_runner")],
-)
-def test_without_an_ffn_role_both_runners_are_upstreams_and_right(v2, runner, oracle):
+def test_without_an_ffn_role_the_engine_is_upstreams_and_right(oracle):
     with Processes() as plain:
         arguments = engine_arguments(MODEL, worker_extension_cls=f"{__name__}.Onlooker")
-        plain.start_engine(arguments, {"VLLM_USE_V2_MODEL_RUNNER": v2})
+        plain.start_engine(arguments, {})
         work = Workloads(plain.wait_until_started(), MODEL, oracle, seed=2)
         requests: list[Request] = [work.request(length) for length in (5, 400, 23)]
         assert work.wrong(requests, plain.generate(requests)) == []
         assert plain.rpc("ours_and_runner") == [
-            [[], "vllm_ascend.worker.worker", f"vllm_ascend.worker.{runner}"]
+            [[], "vllm_ascend.worker.worker", "vllm_ascend.worker.v2.model_runner"]
         ]
 
 

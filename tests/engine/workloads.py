@@ -54,9 +54,9 @@ class Workloads:
         self.instance.rpc("allow_replay", replay)
         self.instance.rpc("forget_steps")
         results = self.instance.generate(requests)
-        assert [result.error for result in results] == [None] * len(requests), self.instance.log(
-            "engine"
-        )[-4000:]
+        assert [result.error for result in results] == [None] * len(requests), (
+            self.instance.first_error()
+        )
         return results, self.instance.rpc("take_steps")[0]
 
     def wrong(self, requests, results):

@@ -49,6 +49,8 @@ class Behaviour:
     headless_imports_parser: bool = True
     # The values of --attention-backend that it keeps, each with the model type that uses it.
     attention_backends: tuple[tuple[str, str], ...] = ()
+    # It captures graphs without torch.compile, whose path it deprecates.
+    breakable_graphs: bool = False
 
 
 BEHAVIOURS: Final = {
@@ -81,6 +83,7 @@ BEHAVIOURS: Final = {
         speculation_only_on_v1=("medusa", "mlp_speculator"),
         largest_fused_mc2=3,
         attention_backends=(("FLASHMLA_MEGA_ATTN_DSV41", "deepseek_v41"),),
+        breakable_graphs=True,
     ),
 }
 

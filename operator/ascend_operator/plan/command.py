@@ -8,7 +8,7 @@ from ascend_operator.engines import args, values
 from ascend_operator.engines.profile import SHARED_WITH_FFN
 from ascend_operator.plan import ascend_options, hccl, kv_transfer, ports, sources, weights
 from ascend_operator.plan.layout import Member
-from ascend_operator.plan.resolved import ResolvedService
+from ascend_operator.plan.resolved import ResolvedRole, ResolvedService
 from ascend_runtime import contract
 
 # The variable that holds the name of the role's first pod, which differs in each epoch.
@@ -19,6 +19,7 @@ _ATTENTION_LIMITS = {"--max-num-batched-tokens": 2048, "--max-num-seqs": 256}
 _ADAPTERS_IN_A_BATCH = 8
 # The launcher polls these, and they would be half of an engine's log.
 _PROBED_ROUTES = "/health,/load,/metrics"
+_FUSING_COMPILER = "ascend_compilation_config.enable_npugraph_ex"
 
 
 def _json(value: Any) -> str:
@@ -91,9 +92,18 @@ def needs_synchronous_scheduling(service: ResolvedService, role: str) -> bool:
     return staged and service.profile.runner(service.spec.model_runner) != "V2"
 
 
-def _compiles(service: ResolvedService, role: str) -> bool:
-    """An FFN rank compiles nothing: it captures and replays the graphs that decode announces."""
+def _captures(service: ResolvedService, role: str) -> bool:
+    """An FFN rank has no graph mode: it captures and replays what decode announces."""
     return role != "ffn" and service.spec.graph_mode(role) == "FullDecodeOnly"
+
+
+def _has_breakable_graphs(service: ResolvedService, role: ResolvedRole) -> bool:
+    """A role that asks for torch.compile keeps it, unless its layers run on an FFN role."""
+    if not (service.profile.behaviour.breakable_graphs and _captures(service, role.name)):
+        return False
+    mode = role.key("--compilation-config", "mode")
+    compiles = mode not in (None, 0, "0", "NONE", "none") or role.is_on(_FUSING_COMPILER)
+    return not (compiles and service.holds_experts(role))
 
 
 def _extended(given: dict[str, Any], flag: str, keys: dict[str, Any]) -> dict[str, Any]:
@@ -106,7 +116,7 @@ def _merged_flags(service: ResolvedService, member: Member) -> dict[str, Any]:
     """Flags in which the user's values and ours meet."""
     spec, role, given = service.spec, member.role, service.roles[member.role].settings
     flags: dict[str, Any] = {}
-    if _compiles(service, role):
+    if _captures(service, role):
         flags |= _extended(given, "--compilation-config", {"cudagraph_mode": "FULL_DECODE_ONLY"})
     if needs_synchronous_scheduling(service, role) and "--async-scheduling" not in given:
         flags["--no-async-scheduling"] = True
@@ -161,7 +171,7 @@ def engine_command(service: ResolvedService, member: Member) -> list[str]:
         "--dtype": model.dtype,
         "--quantization": model.quantization,
         "--trust-remote-code": model.trust_remote_code,
-        "--enforce-eager": not _compiles(service, role),
+        "--enforce-eager": not _captures(service, role),
         "--worker-cls": _worker_class(service, role),
         "--kv-transfer-config": kv_transfer.config(service, role),
         # The launcher reads the load to tell a stalled engine from an idle one.
@@ -210,6 +220,8 @@ def variables(service: ResolvedService, member: Member) -> dict[str, str]:
         found |= dict.fromkeys(contract.INTERFACE_VARIABLES, interface)
     if spec.model_runner and len(service.profile.runners) > 1:
         found["VLLM_USE_V2_MODEL_RUNNER"] = int(spec.model_runner == "V2")
+    if _has_breakable_graphs(service, service.roles[member.role]):
+        found["VLLM_USE_BREAKABLE_CUDAGRAPH"] = 1
     if spec.runtime.sampler == "AscendC" and member.role != "ffn":
         found[contract.SAMPLER] = spec.runtime.sampler
     if spec.ffn and member.role != "prefill":

@@ -1,6 +1,6 @@
 """Classify each micro-batch by its own requests.
 
-Holds for: vllm-ascend 0.30.0rc2.
+Holds for: vllm-ascend 0.35.0rc1.
 Why: a slice keeps the whole batch's `attn_state`. Under `PrefillNoCache` attention
 ignores the cache, so a prompt that straddles the split silently loses its first half.
 Remove when: slicing an `AscendInputBatch` recomputes the state.

@@ -1,6 +1,6 @@
 """Let a micro-batch thread prepare for capture without cuBLAS.
 
-Holds for: vLLM 0.30.0 with vllm-ascend 0.30.0rc2.
+Holds for: vLLM 0.35.0 with vllm-ascend 0.35.0rc1.
 Why: the thread calls `torch.cuda.current_blas_handle`, which Ascend does not redirect.
 It dies before it reaches its barrier, and start-up hangs.
 Remove when: that call is made on CUDA only, or Ascend redirects it.

@@ -1,6 +1,6 @@
 """Give the drafter the whole batch's attention metadata after a split step.
 
-Holds for: vLLM 0.30.0 with vllm-ascend 0.30.0rc2.
+Holds for: vLLM 0.35.0 with vllm-ascend 0.35.0rc1.
 Why: it reuses the step's metadata, and a split step leaves None. MLA takes that for a
 profiling run, answers zeros and writes no KV, so drafts silently change.
 Remove when: the runner builds it for the drafter.

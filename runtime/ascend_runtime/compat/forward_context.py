@@ -1,6 +1,6 @@
 """A forward context for one stage, with the fields that Ascend's layers read.
 
-Holds for: vLLM 0.30.0 with vllm-ascend 0.30.0rc2.
+Holds for: vLLM 0.35.0 with vllm-ascend 0.35.0rc1.
 Why: `UBatchRunner` builds contexts without the platform's additions, so MLA finds no
 token count. Ascend's `mc2_mask` is a view of one buffer, which the next stage rewrites.
 Remove when: micro-batch contexts go through `set_additional_forward_context`.

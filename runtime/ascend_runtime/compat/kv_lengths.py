@@ -1,6 +1,6 @@
 """Give each micro-batch its own KV lengths.
 
-Holds for: vLLM 0.30.0 with vllm-ascend 0.30.0rc2.
+Holds for: vLLM 0.35.0 with vllm-ascend 0.35.0rc1.
 Why: vLLM's slicing does not know Ascend's `seq_lens_np`, so the second micro-batch
 silently reads the first one's lengths.
 Remove when: slicing an `AscendInputBatch` slices that field.

@@ -1,6 +1,6 @@
 """Build a second micro-batch's attention metadata as if it were the first.
 
-Holds for: vllm-ascend 0.30.0rc2.
+Holds for: vllm-ascend 0.35.0rc1.
 Why: `AscendModelState.prepare_attn` asserts index 0. The index only selects a metadata
 builder, and the GQA and MLA builders keep nothing between builds.
 Remove when: the assertion is gone.

@@ -1,6 +1,6 @@
 """Give each micro-batch its own MLA rotary angles.
 
-Holds for: vllm-ascend 0.30.0rc2.
+Holds for: vllm-ascend 0.35.0rc1.
 Why: decode metadata holds views of one global pair of buffers, so building the second
 micro-batch silently overwrites the first one's positions.
 Remove when: `get_cos_and_sin_mla` keeps a pair of buffers for each micro-batch.

@@ -1,6 +1,6 @@
 """Have a model hold and load only some of its checkpoint's weights.
 
-Holds for: vLLM 0.30.0.
+Holds for: vLLM 0.35.0.
 Why: `load_weights` fails on a weight whose module is missing, and the loader fails on a
 parameter that got no weight. Both make an exception only for whole layers, for pipelining.
 Remove when: a loader takes a filter of weight names.

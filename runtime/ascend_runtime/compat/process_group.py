@@ -1,6 +1,6 @@
 """An HCCL group of processes from different vLLM worlds, through torch's private helper.
 
-Holds for: torch 2.10 to 2.13, with vllm-ascend 0.30.0rc2.
+Holds for: torch 2.13, with vllm-ascend 0.35.0rc1.
 Why: `new_group` takes only ranks of the default world, and Ascend's platform lacks
 vLLM's hook for stateless device groups.
 Remove when: `NPUPlatform` implements `stateless_init_device_torch_dist_pg`.

@@ -1,6 +1,6 @@
-"""Have the V2 runner build our micro-batch runner and our graph manager.
+"""Have the model runner build our micro-batch runner and our graph manager.
 
-Holds for: vLLM 0.30.0 with vllm-ascend 0.30.0rc2.
+Holds for: vLLM 0.35.0 with vllm-ascend 0.35.0rc1.
 Why: `initialize_kv_cache` names both, and builds no micro-batch runner at one data-parallel
 rank. Replacing them afterwards is too late: the manager has chosen its graphs by then.
 Remove when: the runner builds them through methods of its own.

@@ -1,9 +1,9 @@
 """Keep a step whole if one request may read cache blocks that another is still writing.
 
-Holds for: vLLM 0.30.0.
+Holds for: vLLM 0.35.0.
 Why: the scheduler counts a block as cached once it is scheduled. If the reader lands in
 the first micro-batch and the writer in the second, it silently reads an empty block.
-Remove when: the V2 runner has the V1 runner's `_allow_microbatching` check.
+Remove when: vLLM's runner keeps such a step whole.
 """
 
 from typing import Any

@@ -1,6 +1,6 @@
 """Hand over between two micro-batch threads, and unwind one when the other has ended.
 
-Holds for: vLLM 0.30.0.
+Holds for: vLLM 0.35.0.
 Why: a micro-batch that raises wakes its sibling once. The sibling parks again at its
 next yield, for ever, and the step hangs.
 Remove when: `UBatchRunner` unwinds siblings.

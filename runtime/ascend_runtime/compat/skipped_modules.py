@@ -1,6 +1,6 @@
 """Build a model without the modules that run on the other side.
 
-Holds for: vLLM 0.30.0 with vllm-ascend 0.30.0rc2.
+Holds for: vLLM 0.35.0 with vllm-ascend 0.35.0rc1.
 Why: a model's constructor builds every module, and can skip only whole layers, for
 pipelining. Building and then dropping a half would need memory for the whole model.
 Remove when: model constructors can leave out a layer's attention or its MLP.

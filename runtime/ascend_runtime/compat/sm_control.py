@@ -1,6 +1,6 @@
 """Build a `UBatchRunner` without reserving CUDA multiprocessors for communication.
 
-Holds for: vLLM 0.30.0.
+Holds for: vLLM 0.35.0.
 Why: `create_sm_control_context` asserts a CUDA or ROCm platform.
 Remove when: it returns an empty context on other platforms.
 """

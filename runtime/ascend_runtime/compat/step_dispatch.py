@@ -1,6 +1,6 @@
 """Let our runner decide each step's shape, in place of vLLM's data-parallel vote.
 
-Holds for: vLLM 0.30.0 with vllm-ascend 0.30.0rc2.
+Holds for: vLLM 0.35.0 with vllm-ascend 0.35.0rc1.
 Why: that vote never splits at one rank, lets an idle rank's dummy token veto a split,
 and is skipped on some KV consumers. The runner has no method to override for it.
 Remove when: it does, or the vote splits in those cases.

@@ -1,6 +1,6 @@
 """Give micro-batch threads the context variables of the thread that captures them.
 
-Holds for: vLLM 0.30.0 with vllm-ascend 0.30.0rc2.
+Holds for: vLLM 0.35.0 with vllm-ascend 0.35.0rc1.
 Why: GQA finds the graph under capture in a context variable, which threads do not inherit.
 It then registers no task to update, and replays silently keep the KV lengths of the capture.
 Remove when: `UBatchRunner` passes the context on, or Ascend finds the graph by its stream.

@@ -38,6 +38,8 @@ def _versions() -> dict[str, str | None]:
         "torch": str(torch.__version__),
         "torch-npu": torch_npu.__version__,
         "CANN": getattr(torch.version, "cann", None),
+        "triton-ascend": release("triton-ascend"),
+        "Mooncake": release("mooncake-transfer-engine-npu"),
         "Python": platform.python_version(),
     }
 

@@ -150,7 +150,7 @@ def _experts(random: _Values) -> Iterator[Call]:
     gate = {"x": ranks / 8, "k": 6, "k_group": 1, "group_count": 1, "group_select_mode": 1}
     gate |= {"renorm": 1, "norm_type": 0, "out_flag": False}
     gate |= {"routed_scaling_factor": 1.0, "eps": 1e-20}
-    yield Call("MoE gating", "_C_ascend.moe_gating_top_k", gate, (0, 1), _WITH_CUSTOM_KERNELS)
+    yield Call("MoE gating", "npu.npu_moe_gating_top_k", gate, (0, 1))
     chosen = torch.stack([random.order(_EXPERTS)[:2] for _ in range(_TOKENS)])
     routing = {
         "x": random(_TOKENS, _HIDDEN),

@@ -18,7 +18,7 @@ from ascend_sandbox.npu.placement import tensors_in
 from ascend_sandbox.npu.streams import GraphError
 
 # Their kernels are Python only because the emulator models them.
-_MODELLED = frozenset({"aten", "prims", "npu", "atb", "_C_ascend"})
+_MODELLED = frozenset({"aten", "prims", "npu", "_C_ascend"})
 _ALLOCATIONS = frozenset({"empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided"})
 _HOST_KERNEL = torch._C.DispatchKeySet(torch._C.DispatchKey.CPU)
 _ANY_DEVICE = torch._C.DispatchKey.CompositeExplicitAutograd

@@ -11,10 +11,7 @@ from pathlib import Path
 
 from ascend_sandbox.npu.settings import SCHEMAS_VARIABLE
 
-_LIBRARIES = {
-    "npu": "torch_npu/lib/libtorch_npu.so",
-    "atb": "torch_npu/lib/libop_plugin_atb.so",
-}
+_LIBRARY = "torch_npu/lib/libtorch_npu.so"
 _COMPILED_SCHEMA = re.compile(rb"\0(_?npu_\w+(?:\.out)?\([ -~]*\) -> [ -~]+)(?=\0)")
 _DEFINITION = re.compile(r'ops\.def\(\s*((?:"(?:[^"\\]|\\.)*"\s*)+)\)')
 _LITERAL = re.compile(r'"((?:[^"\\]|\\.)*)"')
@@ -39,13 +36,13 @@ def load() -> Schemas:
 
 
 def extract(torch_npu_wheel: Path, vllm_ascend_sdist: Path) -> Schemas:
-    """Find the signatures in the compiled libraries of one release and the source of the other."""
+    """Find the signatures in the compiled library of one release and the source of the other."""
     with zipfile.ZipFile(torch_npu_wheel) as wheel:
-        found = {
-            namespace: [match.decode() for match in _COMPILED_SCHEMA.findall(wheel.read(library))]
-            for namespace, library in _LIBRARIES.items()
-        }
-    found["_C_ascend"] = _binding_schemas(vllm_ascend_sdist)
+        compiled = _COMPILED_SCHEMA.findall(wheel.read(_LIBRARY))
+    found = {
+        "npu": [schema.decode() for schema in compiled],
+        "_C_ascend": _binding_schemas(vllm_ascend_sdist),
+    }
     return Schemas(
         torch_npu_version=torch_npu_wheel.name.split("-")[1],
         namespaces={

@@ -191,6 +191,13 @@ def _histc(function: Any, args: Arguments, options: Options) -> Any:
     return _call(function, (args[0].float(), *args[1:]), options).to(args[0].dtype)
 
 
+def _mm(function: Any, args: Arguments, options: Options) -> Any:
+    """The device can give a wider product than its factors, which torch's CPU kernel cannot."""
+    if wide := options.get("out_dtype"):
+        args, options = tuple(factor.to(wide) for factor in args), {}
+    return _call(function, args, options)
+
+
 _SPECIAL: dict[Any, Callable[[Any, Arguments, Options], Any]] = {
     Tensor.device.__get__: _device_of,
     _TO: _to,
@@ -201,6 +208,7 @@ _SPECIAL: dict[Any, Callable[[Any, Arguments, Options], Any]] = {
     Tensor.repeat_interleave: _repeat_interleave,
     torch.repeat_interleave: _repeat_interleave,
     torch.histc: _histc,
+    torch.mm: _mm,
     **{vars(torch)[name]: _read for name in _READS if name in vars(torch)},
     **{getattr(Tensor, name): _read for name in _READS},
 }

@@ -105,7 +105,9 @@ def ensure_engine(progress: cache.Progress) -> Engine:
 @contextlib.contextmanager
 def _ascend_releases(target: Engine) -> Iterator[tuple[Path, Path]]:
     with tempfile.TemporaryDirectory(dir=target.prefix) as downloads:
-        _pip(target, "download", "--require-hashes", "-r", str(_ASCEND_LOCK), "-d", downloads)
+        # vllm-ascend's wheels are built for one chip, and lack the source of its operators.
+        wanted = ("--no-binary=vllm-ascend", "--require-hashes", f"-r{_ASCEND_LOCK}")
+        _pip(target, "download", *wanted, "-d", downloads)
         (wheel,) = Path(downloads).glob("torch_npu-*.whl")
         (sdist,) = Path(downloads).glob("vllm_ascend-*.tar.gz")
         yield wheel, sdist

@@ -88,11 +88,10 @@ def test_recipes_copy_only_what_the_context_allows_which_is_never_the_emulator(r
 
 @pytest.fixture(scope="module")
 def install(tmp_path_factory):
-    """Runs the runtime's script in a bare Python, where pip and the operators' build only speak."""
+    """Runs the runtime's script in a bare Python, where the operators' build only speaks."""
     root = tmp_path_factory.mktemp("base")
     venv.create(root, symlinks=True)
     packages = root / f"lib/python3.{sys.version_info.minor}/site-packages"
-    (packages / "pip.py").write_text("import sys; print('pip', *sys.argv[1:])")
     code = root / "code"
     shutil.copytree(ROOT / "runtime/ascend_runtime", code / "ascend_runtime")
     (code / "ascend_runtime/ops/build.sh").write_text('echo built "$@"; [ "$1" != ascend910b4 ]')
@@ -109,18 +108,17 @@ def install(tmp_path_factory):
 
 
 @pytest.mark.parametrize(
-    ("soc", "operators", "has_mooncake", "has_operators"),
+    ("soc", "operators", "has_operators"),
     [
-        ("ascend910_9382", "yes", True, True),
-        ("ascend910b1", "no", True, False),
-        ("ascend950dt_9582", "yes", True, False),
-        ("ascend310p1", "yes", False, False),
+        ("ascend910_9382", "yes", True),
+        ("ascend910b1", "no", False),
+        ("ascend950dt_9582", "yes", False),
+        ("ascend310p1", "yes", False),
     ],
 )
-def test_what_each_chip_gets(install, soc, operators, has_mooncake, has_operators):
+def test_what_each_chip_gets(install, soc, operators, has_operators):
     result = install(soc, soc, operators)
     assert result.returncode == 0, result.stderr
-    assert ("--require-hashes" in result.stdout) == has_mooncake
     assert (f"built {soc} /ops" in result.stdout) == has_operators
 
 

@@ -1,6 +1,6 @@
 """Each example renders its recipe's flags and variables, but for what docs/recipes.md lists.
 
-The values here are the recipes' own, from vllm-ascend 0.30.0rc2 and afd-plugin.
+The values here are the recipes' own, from vllm-ascend and afd-plugin.
 """
 
 from dataclasses import dataclass, field
@@ -25,6 +25,7 @@ PLACEMENT_VARIABLES = {
         "HCCL_SOCKET_IFNAME",
         "TP_SOCKET_IFNAME",
         "VLLM_ENGINE_READY_TIMEOUT_S",
+        "VLLM_USE_BREAKABLE_CUDAGRAPH",
     ),
 }
 GRAPH = {"compilation_config": {"cudagraph_mode": "FULL_DECODE_ONLY"}}
@@ -98,7 +99,7 @@ def qwen25_vl(*connector, **extra):
 
 def v2_lite():
     both = EAGER | {"tensor_parallel_size": 1, "enable_expert_parallel": True} | options(afd={})
-    plugin = ("--additional-config", "VLLM_PLUGINS", "VLLM_USE_V2_MODEL_RUNNER")
+    plugin = ("--additional-config", "VLLM_PLUGINS")
     plugin += ("--max-num-batched-tokens", "--max-num-seqs")
     variables = {"VLLM_PLUGINS": "ascend,afd"}
     return {
@@ -129,30 +130,25 @@ def qwen3():
     prefill, decode = pair((2, 8), (32, 1), use_ascend_direct=True)
     kernels = {"enable_npugraph_ex": True, "enable_static_kernel": True}
     shared = {"enable_flashcomm1": True, "ascend_compilation_config": kernels}
-    balancing = {
-        "dynamic_eplb": True,
-        "expert_heat_collection_interval": 4000,
-        "algorithm_execution_interval": 200,
-        "num_redundant_experts": 0,
-    }
+    balancing = {"window_size": 4000, "step_interval": 4200, "num_redundant_experts": 0}
     prefill |= (
         limits(36864, 16384, 16, 0.9) | EAGER | {"enable_chunked_prefill": True} | options(**shared)
     )
     # The recipe has enable_flashcomm1 here too, which does nothing with a tensor size of 1.
     decode |= limits(36864, 4096, 15, 0.9) | options(
         ascend_compilation_config=kernels,
-        eplb_config=balancing,
         finegrained_tp_config={"lmhead_tensor_parallel_size": 8},
     )
+    decode |= {"enable_eplb": True, "eplb_config": balancing | {"use_async": True}}
     host = SHELL | {"VLLM_USE_MODELSCOPE": "true"}
-    variables, recording = NPU | STEP | host, {"DYNAMIC_EPLB": "true", "EXPERT_MAP_RECORD": "true"}
+    variables = NPU | STEP | host
     return {
         "prefill": Recipe(
             QUANTISED | prefill, variables | {"HCCL_BUFFSIZE": 256}, (1, 2), (*host,)
         ),
         "decode": Recipe(
             QUANTISED | decode,
-            variables | recording | {"HCCL_BUFFSIZE": 1024},
+            variables | {"HCCL_BUFFSIZE": 1024},
             (2, 16),
             (*host, "--compilation-config"),
         ),
@@ -237,7 +233,7 @@ def attention_and_ffn():
     differences = (
         *(f"--{name.replace('_', '-')}" for name in plugin),
         *("--additional-config", "--compilation-config", "--enforce-eager", "--tokenizer-mode"),
-        *("VLLM_PLUGINS", "VLLM_USE_V2_MODEL_RUNNER"),
+        "VLLM_PLUGINS",
     )
     variables = NPU | {"VLLM_PLUGINS": "ascend,afd"}
     return {

@@ -26,7 +26,6 @@ DATA_TYPES: Final[dict[str, dict[str, tuple[torch.dtype, ...]]]] = {
     "sgmv_shrink": _LORA_SHRINK | {"lora_indices": _INT64},
     "grouped_matmul_swiglu_quant_weight_nz": _GROUPED_SWIGLU,
     "grouped_matmul_swiglu_quant_weight_nz_tensor_list": _GROUPED_SWIGLU,
-    "moe_gating_top_k": {"x": _FLOATS},
     "npu_add_rms_norm_bias": {"x1": _FLOATS, "x2": _FLOATS, "gamma": _FLOATS},
     "npu_dequant_swiglu_quant": {
         "x": (*_HALVES, torch.int32),
@@ -47,6 +46,7 @@ DATA_TYPES: Final[dict[str, dict[str, tuple[torch.dtype, ...]]]] = {
     "npu_moe_distribute_combine_v2": _MC2
     | {"expand_x": _HALVES_OR_TESTS, "ep_send_counts": _INT32, "expert_scales": _FLOAT32},
     "npu_moe_distribute_dispatch_v2": _MC2 | {"x": _HALVES_OR_TESTS},
+    "npu_moe_gating_top_k": {"x": _FLOATS},
     "npu_moe_init_routing_v2": {"x": _FLOATS + _INT8, "expert_idx": _INT32, "scale": _FLOAT32},
     "npu_moe_token_permute": {"tokens": _FLOATS + _INT8, "indices": _INT32 + _INT64},
     "npu_moe_token_unpermute": {"permuted_tokens": _FLOATS, "sorted_indices": _INT32},

@@ -21,14 +21,14 @@ calls: collections.Counter[str] = collections.Counter()
 _libraries: list[Any] = []
 
 
-def models(namespace: str) -> Callable[[Model], Model]:
-    """Declare a function the model of the operator of its name.
+def models(namespace: str, operator: str = "") -> Callable[[Model], Model]:
+    """Declare a function the model of the operator of its name, or of `operator`.
 
     Its parameters carry the schema's names; those it leaves out are unmodelled.
     """
 
     def declare(model: Model) -> Model:
-        MODELS[namespace, model.__name__] = model
+        MODELS[namespace, operator or model.__name__] = model
         return model
 
     return declare
