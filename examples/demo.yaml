@@ -12,7 +12,8 @@ spec:
   prefill:
     args: [--max-num-batched-tokens=256, --max-num-seqs=8]
   decode:
-    args: [--max-num-batched-tokens=64, --max-num-seqs=2]  # few batch sizes shorten the start
+    # Few batch sizes and no torch.compile shorten the start; graphs are captured all the same.
+    args: [--max-num-batched-tokens=64, --max-num-seqs=2, '--compilation-config={"mode": 0}']
     graphMode: FullDecodeOnly
     dbo: {enabled: true, decodeTokenThreshold: 2, prefillTokenThreshold: 2}
   ffn: {connector: P2P}

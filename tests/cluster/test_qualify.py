@@ -35,7 +35,7 @@ def test_operator_step(cluster, tmp_path):
     assert result.returncode == 0, result.stdout + result.stderr
     assert (report["accelerator"], report["emulated"]) == ("A3", True)
     assert report["device"]["versions"]["vllm-ascend"] == pins.VLLM_ASCEND
-    assert [check["outcome"] for check in report["checks"]] == ["passed"] * 22
+    assert [check["outcome"] for check in report["checks"]] == ["passed"] * 23
     assert "emulated NPU" in (tmp_path / "report.md").read_text()
 
 

@@ -10,6 +10,7 @@ from ascend_runtime.device import npu, operator_gate, upstream_calls
 
 ROOT = Path(__file__).parents[2]
 CALLS = {call.title: call for call in upstream_calls.calls(torch.bfloat16)}
+SAMPLER = ["AscendC sampler", "AscendC sampler, timed"]
 
 
 @pytest.fixture(scope="module")
@@ -30,9 +31,7 @@ def outcomes(references):
 
 def test_every_operator_agrees(references):
     found = {name: result["outcome"] for name, result in outcomes(references).items()}
-    assert found == dict.fromkeys([*CALLS, "AscendC sampler"], "passed") | {
-        "AscendC CAMP2P": "skipped"
-    }
+    assert found == dict.fromkeys([*CALLS, *SAMPLER], "passed") | {"AscendC CAMP2P": "skipped"}
 
 
 def spoiled(operator, call):
@@ -65,4 +64,4 @@ def test_nan_and_a_raising_operator_fail_and_the_rest_still_run(references, monk
     failed = [
         name for name, result in outcomes(references).items() if result["outcome"] == "failed"
     ]
-    assert failed == ["RoPE, multimodal", "SwiGLU", "AscendC sampler"]
+    assert failed == ["RoPE, multimodal", "SwiGLU", *SAMPLER]

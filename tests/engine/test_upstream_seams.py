@@ -136,6 +136,12 @@ def test_skipped_modules():
     ]
 
 
+def test_transformers_backend():
+    from vllm.model_executor.models.transformers.base import Base
+
+    assert "if i not in self.attention_fusers" in inspect.getsource(Base)
+
+
 def test_partial_weights():
     from vllm.model_executor.models.utils import AutoWeightsLoader
 

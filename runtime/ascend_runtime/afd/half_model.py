@@ -11,7 +11,7 @@ from vllm.model_executor.model_loader.utils import get_model_architecture
 
 from ascend_runtime.afd.metrics import Metrics
 from ascend_runtime.afd.settings import AfdError
-from ascend_runtime.compat import partial_weights, skipped_modules
+from ascend_runtime.compat import partial_weights, skipped_modules, transformers_backend
 
 Side = Literal["attention", "ffn"]
 
@@ -37,7 +37,10 @@ def load_only(side: Side, config: VllmConfig) -> None:
             if model_config.runner_type == "draft":  # It stays whole, beside attention.
                 return super().create_model(vllm_config, model_config, prefix)
             model_class = get_model_architecture(model_config)[0]
-            with skipped_modules.skipping(model_class, _NOT_BUILT[side]):
+            with (
+                skipped_modules.skipping(model_class, _NOT_BUILT[side]),
+                transformers_backend.skipping(model_class, _NOT_BUILT[side]),
+            ):
                 model = super().create_model(vllm_config, model_config, prefix)
             partial_weights.keep(model, lambda weight: _side_of(weight) == side)
             return model

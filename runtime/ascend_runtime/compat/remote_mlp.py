@@ -14,5 +14,10 @@ def install(
     mlps: Iterable[torch.nn.Module], remote: Callable[[torch.Tensor], torch.Tensor]
 ) -> None:
     """Have every one of these modules answer with `remote(hidden_states)`."""
+
+    def forward(hidden: torch.Tensor) -> torch.Tensor:
+        # The Transformers backend keeps its rows in a batch of one.
+        return remote(hidden) if hidden.dim() == 2 else remote(hidden[0])[None]
+
     for mlp in mlps:
-        mlp.forward = remote
+        mlp.forward = forward

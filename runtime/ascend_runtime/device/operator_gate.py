@@ -13,7 +13,7 @@ from typing import Any
 
 import torch
 
-from ascend_runtime.device import npu, upstream_calls
+from ascend_runtime.device import npu, sampler_timing, upstream_calls
 from ascend_runtime.device.description import print_result
 from ascend_runtime.ops import selfcheck
 
@@ -102,6 +102,7 @@ def run(references: References) -> Iterator[dict[str, str]]:
             for c in upstream_calls.calls(dtype)
         ),
         *((f"AscendC {name}", chips, partial(_check_ours, name)) for name, chips in _OURS.items()),
+        ("AscendC sampler, timed", _OURS["sampler"], partial(sampler_timing.compare, device)),
     ]
     for name, chips, check in checks:
         outcome, detail = "skipped", f"not used on {chip}"

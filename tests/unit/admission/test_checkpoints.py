@@ -10,6 +10,7 @@ from tests.support.shapes import SHAPES
 from tests.unit.admission.builders import rules, spec
 from tests.unit.plan import services
 
+ON_0_30 = "runtime: {release: 0.30.0rc2}"
 ON_310P = "accelerator: 310P, model: {dtype: float16}"
 DESCRIPTION = "quant_model_description.json"
 ATTENTION = "model.layers.0.self_attn.o_proj.weight"
@@ -31,8 +32,8 @@ def _by(strategy, bits=8, **more):
     ("files", "block", "changes", "refused"),
     [
         ({DESCRIPTION: {ATTENTION: "W8A8", EXPERT: "W4A8_DYNAMIC"}}, None, "prefill: {}", None),
-        ({DESCRIPTION: {ATTENTION: "W4A8_DYNAMIC"}}, None, "", "quantization-scheme"),
-        ({DESCRIPTION: {ATTENTION: "W4A8_DYNAMIC"}}, None, "runtime: {release: 0.35.0rc1}", None),
+        ({DESCRIPTION: {ATTENTION: "W4A8_DYNAMIC"}}, None, ON_0_30, "quantization-scheme"),
+        ({DESCRIPTION: {ATTENTION: "W4A8_DYNAMIC"}}, None, "", None),
         (
             {DESCRIPTION: {EXPERT: "W4A8_DYNAMIC", "group_size": 256}},
             None,

@@ -76,5 +76,6 @@ def test_many_unknown_fields_cost_few_searches_for_what_was_meant(change, monkey
         findings.difflib, "get_close_matches", lambda *given: searches.append(1) or search(*given)
     )
     errors = judge(change).errors
-    assert 0 < len(searches) <= findings.MOST_OF_A_KIND
+    # A refused spec is judged again, on the earlier release.
+    assert 0 < len(searches) <= 2 * findings.MOST_OF_A_KIND
     assert findings.MOST_OF_A_KIND <= len(errors) <= findings.MOST_OF_A_KIND + 1

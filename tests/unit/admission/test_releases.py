@@ -10,7 +10,7 @@ from tests.unit.admission.builders import judge, rules
 from tests.unit.admission.test_rules import IMAGE, LITE, MOE, WIDE, args, env, on, option, sizes
 from tests.unit.plan import services
 
-OLD, PIN, NEW = "0.23.0.post1", pins.VLLM_ASCEND, "0.35.0rc1"
+OLD, MIDDLE, NEW = "0.23.0.post1", "0.30.0rc2", pins.VLLM_ASCEND
 RECOMPUTING = {"recompute_scheduler_enable": True}
 
 
@@ -20,7 +20,7 @@ def split(part, size, layout, **options):
 
 
 def test_each_release_has_a_profile_a_row_and_a_lock():
-    assert set(profile.RELEASES) == set(BEHAVIOURS) == {PIN, *releases.OTHERS}
+    assert set(profile.RELEASES) == set(BEHAVIOURS) == {NEW, *releases.OTHERS}
 
 
 def test_every_synonym_is_a_setting_of_some_release():
@@ -30,15 +30,15 @@ def test_every_synonym_is_a_setting_of_some_release():
 @pytest.mark.parametrize(
     ("runtime", "judged", "warned"),
     [
-        ({}, PIN, False),
+        ({}, NEW, False),
         ({"image": f"{IMAGE}:v{OLD}-openeuler"}, OLD, False),
-        ({"image": "example.org/engine:1.2.3", "release": NEW}, NEW, False),
-        ({"image": "example.org/engine:1.2.3"}, PIN, True),
-        ({"image": f"{IMAGE}:main"}, PIN, True),
+        ({"image": "example.org/engine:1.2.3", "release": MIDDLE}, MIDDLE, False),
+        ({"image": "example.org/engine:1.2.3"}, NEW, True),
+        ({"image": f"{IMAGE}:main"}, NEW, True),
         ({"image": f"{IMAGE}:v0.36.1"}, NEW, True),
         ({"image": f"{IMAGE}:v0.19.1rc1"}, OLD, True),
         ({"image": f"{IMAGE}:v{OLD}", "release": NEW}, NEW, True),
-        ({"release": NEW}, NEW, False),
+        ({"release": MIDDLE}, MIDDLE, False),
     ],
 )
 def test_the_field_decides_then_the_tag_then_the_pin(runtime, judged, warned):
@@ -50,21 +50,21 @@ def test_the_field_decides_then_the_tag_then_the_pin(runtime, judged, warned):
 @pytest.mark.parametrize(
     ("change", "model", "accepting"),
     [
-        ("prefill: {}, kvTransfer: {mode: D2H}", LITE, {PIN, NEW}),
-        ("prefill: {}, kvTransfer: {connector: MooncakeConnectorV2}", LITE, {PIN, NEW}),
-        ("ffn: {}", LITE, {PIN}),
-        (sizes("data: 2, tensor: 8, expert: true"), "Qwen3-235B-A22B-FP8", {PIN, NEW}),
+        ("prefill: {}, kvTransfer: {mode: D2H}", LITE, {MIDDLE, NEW}),
+        ("prefill: {}, kvTransfer: {connector: MooncakeConnectorV2}", LITE, {MIDDLE, NEW}),
+        ("ffn: {}", LITE, {NEW}),
+        (sizes("data: 2, tensor: 8, expert: true"), "Qwen3-235B-A22B-FP8", {MIDDLE, NEW}),
         (option(npu_op_timeout_seconds=120), LITE, {NEW}),
         (option(weight_prefetch_config={"enabled": True}), LITE, {OLD}),
-        (option(scheduler_config={"enable_balance_scheduling": True}), LITE, {PIN, NEW}),
-        (option(enable_flashcomm1=True), LITE, {PIN, NEW}),
+        (option(scheduler_config={"enable_balance_scheduling": True}), LITE, {MIDDLE, NEW}),
+        (option(enable_flashcomm1=True), LITE, {MIDDLE, NEW}),
         (option(enable_fused_mc2=3), LITE, {NEW}),
         (args("--enable-eplb", more=WIDE), MOE, {NEW}),
-        (args("--mamba-cache-mode=none"), LITE, {OLD, PIN}),
+        (args("--mamba-cache-mode=none"), LITE, {OLD, MIDDLE}),
         (args("--async-scheduling", more="parallelism: {pipeline: 2}"), LITE, {NEW}),
-        (split("lmhead", 2, "data: 2, pipeline: 2"), LITE, {OLD, PIN}),
+        (split("lmhead", 2, "data: 2, pipeline: 2"), LITE, {OLD, MIDDLE}),
         (split("lmhead", 1, "data: 1"), "Qwen3-8B", {NEW}),
-        (split("mlp", 1, "data: 2"), LITE, {OLD, PIN, NEW}),
+        (split("mlp", 1, "data: 2"), LITE, {OLD, MIDDLE, NEW}),
         (split("mlp", 2, "data: 2"), LITE, {OLD}),
         ("prefill: {}, " + split("oproj", 2, "data: 2", **RECOMPUTING), LITE, {OLD}),
         ("prefill: {}, " + split("oproj", 2, "data: 2, tensor: 2", **RECOMPUTING), LITE, set()),
@@ -74,7 +74,7 @@ def test_the_field_decides_then_the_tag_then_the_pin(runtime, judged, warned):
         ("prefill: {}, " + split("qkv_iproj", 2, "data: 2"), LITE, set()),
         (sizes("prefillContext: 2"), LITE, {OLD, NEW}),
         (sizes("prefillContext: 2, data: 2"), LITE, {NEW}),
-        (sizes("tensor: 8, decodeContext: 2"), MOE, {OLD, PIN}),
+        (sizes("tensor: 8, decodeContext: 2"), MOE, {OLD, MIDDLE}),
         (
             args("--max-num-seqs=4", "--additional-config.enable_flashcomm1=true", more=WIDE),
             MOE,
@@ -90,9 +90,9 @@ def test_what_only_some_releases_take(change, model, accepting):
 @pytest.mark.parametrize(
     ("chosen", "accepting"),
     [
-        ({"modelRunner": "V1"}, {OLD, PIN}),
-        ({"modelRunner": "V2"}, {PIN, NEW}),
-        ({"sampler": "AscendC"}, {PIN}),
+        ({"modelRunner": "V1"}, {OLD, MIDDLE}),
+        ({"modelRunner": "V2"}, {MIDDLE, NEW}),
+        ({"sampler": "AscendC"}, {MIDDLE, NEW}),
     ],
 )
 def test_runners_and_our_sampler(chosen, accepting):
@@ -112,7 +112,7 @@ def test_runners_and_our_sampler(chosen, accepting):
         (OLD, args("-ac.indexer_kv_dtype=int8"), "--additional-config.enable_sparse_li_c8"),
         (OLD, option(scheduler_config={"recompute_scheduler_enable": False}), "to the top"),
         (OLD, args("--prefix-cache-retention-interval=4096"), "VLLM_PREFIX_CACHE_RETENTION"),
-        (PIN, option(npu_op_timeout_seconds=120), f"set spec.runtime.release to {NEW}"),
+        (MIDDLE, option(npu_op_timeout_seconds=120), f"set spec.runtime.release to {NEW}"),
     ],
 )
 def test_a_renamed_setting_is_refused_with_its_other_name(release, change, advice):
@@ -126,7 +126,7 @@ def test_a_variable_that_only_0_23_read_is_a_warning_with_its_new_name():
 
 def test_the_sparse_cache_option_is_the_real_switch_only_in_0_23():
     change = option(WIDE, enable_sparse_sfa_c8=True)
-    assert "option-no-effect" in rules(judge(on(PIN) + change, "GLM-5").warnings)
+    assert "option-no-effect" in rules(judge(on(MIDDLE) + change, "GLM-5").warnings)
     assert "option-no-effect" not in rules(judge(on(OLD) + change, "GLM-5").warnings)
 
 
@@ -152,10 +152,10 @@ def _refusing(example):
 def test_examples_are_refused_only_where_the_recipes_page_says():
     refused = {name: _refusing(example) for name, example in services.published().items()}
     assert {name: found for name, found in refused.items() if found} == {
-        "deepseek-r1-64a16f": {OLD, NEW},
-        "deepseek-v2-lite-1a1f": {OLD, NEW},
+        "deepseek-r1-64a16f": {OLD},
+        "deepseek-v2-lite-1a1f": {OLD},
         "deepseek-v4-flash-1p1d": {OLD, NEW},
         "glm-5.2-1m": {OLD, NEW},
         "qwen2.5-vl-1p1d-d2h": {OLD},
-        "qwen3-235b": {NEW},
+        "qwen3-235b": {OLD, MIDDLE},
     }

@@ -26,7 +26,7 @@ BASE = {
 VALUES = {
     "uri": ["pvc://models/other"],
     "draftUri": ["pvc://models/draft"],
-    "release": ["0.35.0rc1"],
+    "release": ["0.30.0rc2"],
     "args": [["--max-num-seqs=3"]],
     "env": [[{"name": "A", "value": "1"}]],
     "adapters": [[{"name": "sql", "uri": "pvc://models/sql"}]],

@@ -188,6 +188,7 @@ def test_an_edit_is_hashed_with_the_stored_profile_until_the_image_changes(monke
     flags = pinned.flags | {"--new-flag": {"kind": "integer"}}
     later = dataclasses.replace(pinned, release="0.99.0", flags=flags)
     monkeypatch.setattr(resolved, "nearest", lambda _: later)
+    monkeypatch.setitem(profile.BEHAVIOURS, later.release, pinned.behaviour)
     assert hashes(built(patch)) != hashes(first)
     assert built(patch, previous=first) == first
     moved = built(patch | {"runtime": {"image": "mine:2"}}, previous=first)

@@ -101,9 +101,9 @@ def test_another_engine_matters_only_to_the_plugin(pod, package, feature):
     ("rendered_for", "installed", "warns"),
     [
         (None, pins.VLLM_ASCEND, False),
-        (None, "0.35.0rc1", True),
-        ("0.35.0rc1", "0.35.0rc1+a3", False),
-        ("0.35.0rc1", pins.VLLM_ASCEND, True),
+        (None, "0.30.0rc2", True),
+        ("0.30.0rc2", "0.30.0rc2+a3", False),
+        ("0.30.0rc2", pins.VLLM_ASCEND, True),
     ],
 )
 def test_another_release_than_the_pod_was_rendered_for(pod, capsys, rendered_for, installed, warns):
