@@ -506,7 +506,8 @@ spec:
                     maxLength: 253
                     minLength: 1
                     type: string
-                    description: Another of vllm-ascend's pull connectors. Sizes and ports are still derived.
+                    description: 'One of vllm-ascend''s pull connectors. Default: MooncakeConnectorV2
+                      from 0.35, else V1.'
                   extraConfig:
                     description: Further keys for the connector's kv_connector_extra_config.
                     type: object

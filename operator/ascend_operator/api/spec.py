@@ -12,6 +12,8 @@ GraphMode = Literal["Eager", "FullDecodeOnly"]
 MAX_REPLICAS: Final = 256
 MAX_DEVICES_PER_ROLE: Final = 512
 MAX_ADAPTERS: Final = 64
+# A release may have a later default, which `plan.identity.with_connector` writes into the spec.
+FIRST_KV_CONNECTOR: Final = "MooncakeConnectorV1"
 RELEASE_PATTERN: Final = r"[0-9]{1,4}\.[0-9]{1,4}\.[0-9]{1,4}(?:rc[0-9]+)?(?:\.post[0-9]+)?"
 
 Replicas = Annotated[int, Field(ge=0, le=MAX_REPLICAS)]
@@ -155,7 +157,7 @@ class KvTransfer(Model):
     mode: Literal["D2D", "D2H"] = "D2D"
     """D2D pulls KV from device to device. D2H pulls it through decode's host memory."""
     connector: Name | None = None
-    """Another of vllm-ascend's pull connectors. Sizes and ports are still derived."""
+    """One of vllm-ascend's pull connectors. Default: MooncakeConnectorV2 from 0.35, else V1."""
     extra_config: Object = Field(default_factory=dict)
     """Further keys for the connector's kv_connector_extra_config."""
 
@@ -381,5 +383,5 @@ class Spec(Model):
         if self.prefill is None:
             return None
         transfer = self.kv_transfer or KvTransfer()
-        by_mode = {"D2D": "MooncakeConnectorV1", "D2H": "MooncakeD2RHConnectorV1"}
+        by_mode = {"D2D": FIRST_KV_CONNECTOR, "D2H": "MooncakeD2RHConnectorV1"}
         return transfer.connector or by_mode[transfer.mode]

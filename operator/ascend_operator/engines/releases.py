@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 from typing import Final
 
+from ascend_operator.api.spec import FIRST_KV_CONNECTOR
+
 
 @dataclass(frozen=True)
 class Behaviour:
@@ -51,6 +53,8 @@ class Behaviour:
     attention_backends: tuple[tuple[str, str], ...] = ()
     # It captures graphs without torch.compile, whose path it deprecates.
     breakable_graphs: bool = False
+    # What a new service gets for kvTransfer.mode D2D.
+    kv_connector: str = FIRST_KV_CONNECTOR
 
 
 BEHAVIOURS: Final = {
@@ -84,6 +88,7 @@ BEHAVIOURS: Final = {
         largest_fused_mc2=3,
         attention_backends=(("FLASHMLA_MEGA_ATTN_DSV41", "deepseek_v41"),),
         breakable_graphs=True,
+        kv_connector="MooncakeConnectorV2",
     ),
 }
 

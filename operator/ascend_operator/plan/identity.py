@@ -8,11 +8,17 @@ from dataclasses import dataclass
 from typing import Any, Final, Self
 
 from ascend_operator.api.base import Model, Object
-from ascend_operator.api.spec import KvTransfer, Spec
+from ascend_operator.api.spec import FIRST_KV_CONNECTOR, KvTransfer, Spec
 from ascend_operator.api.status import Controls
 from ascend_operator.engines import args, images
 from ascend_operator.engines.images import Image
-from ascend_operator.engines.profile import KV_FLAGS, KV_OPTIONS, REQUEST_FLAGS, EngineProfile
+from ascend_operator.engines.profile import (
+    KV_FLAGS,
+    KV_OPTIONS,
+    REQUEST_FLAGS,
+    EngineProfile,
+    nearest,
+)
 from ascend_operator.facts import location
 from ascend_operator.plan import layout, names
 
@@ -197,6 +203,7 @@ class Identity:
             chart_image=default.reference,
             kept=self.kept_image(spec),
         )
+        spec = with_connector(spec, image, self)
         return self.of(service, spec, self.profile, default, image)
 
     @property
@@ -221,6 +228,25 @@ class Identity:
     def revision_hash(self, waive: list[str]) -> str:
         """The hash in the name of the ControllerRevision."""
         return names.digest([self.roles, self.router, sorted(set(waive))])
+
+
+def with_connector(spec: Spec, image: Image, running: Identity | None) -> Spec:
+    """The spec with its release's default KV connector, if it leaves the choice open.
+
+    A service that runs the first connector keeps it for as long as it keeps its image.
+    """
+    transfer = spec.kv_transfer or KvTransfer()
+    default = nearest(image.release).behaviour.kv_connector
+    if (
+        transfer.connector
+        or spec.kv_connector != FIRST_KV_CONNECTOR
+        or spec.kv_connector == default
+    ):
+        return spec
+    runs = running.roles["decode"]["kvTransfer"] if running and running.image == image else None
+    is_kept = runs and runs["connector"] == FIRST_KV_CONNECTOR
+    chosen = {"connector": FIRST_KV_CONNECTOR if is_kept else default}
+    return spec.model_copy(update={"kv_transfer": transfer.model_copy(update=chosen)})
 
 
 def differences(old: Any, new: Any, path: str = "spec") -> list[str]:

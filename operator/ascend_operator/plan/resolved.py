@@ -17,7 +17,7 @@ from ascend_operator.engines.profile import SHARED_WITH_FFN, EngineProfile, near
 from ascend_operator.facts import model_config
 from ascend_operator.facts.model import ModelFacts, Shape
 from ascend_operator.facts.pools import NodePool, pool_of
-from ascend_operator.plan.identity import Identity
+from ascend_operator.plan.identity import Identity, with_connector
 
 
 @dataclass(frozen=True)
@@ -145,7 +145,7 @@ class ResolvedService:
         image = images.choose(
             spec.runtime, spec.accelerator, default=default, chart_image=chart_image, kept=kept
         )
-        profile = nearest(image.release)
+        profile, spec = nearest(image.release), with_connector(spec, image, running)
         roles = {role: _role(role, spec, profile, facts) for role in spec.engines()}
         return cls(name, spec, site, pool, default, image, profile, facts, roles, running)
 

@@ -55,6 +55,9 @@ def on(release):
     return f"runtime: {{image: '{IMAGE}:v{release}'}}, "
 
 
+ON_0_30 = on("0.30.0rc2")
+
+
 def both(*words):
     return f"prefill: {{args: {json.dumps(words)}}}, " + args(*words)
 
@@ -146,13 +149,14 @@ BROKEN = [
     (
         "layer-partition",
         "kvTransfer.extraConfig.prefill",
-        "prefill: {}, kvTransfer: {extraConfig: {prefill: {pp_layer_partition: [36]}}}",
+        ON_0_30 + "prefill: {}, kvTransfer: {extraConfig: {prefill: {pp_layer_partition: [36]}}}",
     ),
-    ("layer-partition-differs", "prefill.env", STAGED),
+    ("layer-partition-differs", "prefill.env", ON_0_30 + STAGED),
     (
         "layer-partition-differs",
         "kvTransfer.extraConfig.prefill",
-        sizes("pipeline: 2", "prefill")
+        ON_0_30
+        + sizes("pipeline: 2", "prefill")
         + ", kvTransfer: {extraConfig: {prefill: {pp_layer_partition: '20,16'}}}",
     ),
     (
@@ -173,7 +177,7 @@ BROKEN = [
         (
             "capture-sizes",
             "decode.args[0]",
-            args(*words, "--additional-config.enable_flashcomm1=true", more=WIDE),
+            ON_0_30 + args(*words, "--additional-config.enable_flashcomm1=true", more=WIDE),
             MOE,
         )
         for words in (
@@ -251,7 +255,7 @@ BROKEN = [
     (
         "pipeline-scheduling",
         "decode.args[0]",
-        "decode: {parallelism: {pipeline: 2}, args: [--async-scheduling]}",
+        ON_0_30 + "decode: {parallelism: {pipeline: 2}, args: [--async-scheduling]}",
     ),
     ("context-parallel", "decode.parallelism", sizes("tensor: 8, decodeContext: 2")),
     ("context-parallel", "decode.parallelism", sizes("tensor: 2, decodeContext: 4"), LITE),
@@ -495,7 +499,7 @@ BROKEN = [
     (
         "option-needs",
         "decode.args[0]",
-        option(finegrained_tp_config={"lmhead_tensor_parallel_size": 1}),
+        ON_0_30 + option(finegrained_tp_config={"lmhead_tensor_parallel_size": 1}),
     ),
     (
         "option-layout",
@@ -579,7 +583,7 @@ BROKEN = [
     ),
     ("engine-version", "runtime.image", f"runtime: {{image: '{IMAGE}:v0.19.1rc1'}}"),
     ("model-runner", "runtime.modelRunner", "ffn: {}, runtime: {modelRunner: V1}"),
-    ("model-runner", "runtime.modelRunner", sizes("prefillContext: 2")),
+    ("model-runner", "runtime.modelRunner", ON_0_30 + sizes("prefillContext: 2")),
     (
         "sampler-support",
         "runtime.sampler",
@@ -615,7 +619,7 @@ SOUND = [
     ("",),
     ("model: {maxLength: 40960}",),
     ("model: {maxLength: 65536}, " + args("--hf-overrides.max_position_embeddings=65536"),),
-    (args("--block-size=128", "-O3", "--seed", "-1", "--max_num_batched_tokens", "8k"),),
+    (ON_0_30 + args("--block-size=128", "-O3", "--seed", "-1", "--max_num_batched_tokens", "8k"),),
     (args("--block-size=64", "--no-enable-prefix-caching", "--no-enable-chunked-prefill"),),
     (args("--block-size=1024", more="parallelism: {tensor: 2}"), HYBRID),
     (args("--seed=1", "--seed", "1", "-cc.cudagraph_mode=FULL_DECODE_ONLY"),),
@@ -624,7 +628,7 @@ SOUND = [
     (f"ffn: {{}}, decode: {{{drafting('deepseek_mtp', 3)}}}", LITE, {"prediction_layers": 1}),
     (f"{POOLED}, prefill: {{}}, ffn: {{}}",),
     (adapters("hf://a/b@v1", more=CACHE),),
-    (sizes("tensor: 16, decodeContext: 2"),),
+    (ON_0_30 + sizes("tensor: 16, decodeContext: 2"),),
     (sizes("tensor: 2, pipeline: 2", "prefill"),),
     (sizes("tensor: 2") + ", " + sizes("data: 2, expert: true", "ffn"), LITE),
     ("accelerator: A5, " + sizes("tensor: 16, expert: true"), "DeepSeek-R1"),
@@ -637,14 +641,18 @@ SOUND = [
     (f"{LORA}, prefill: {{}}, {args('--enable-lora', '--max-lora-rank=16')}",),
     (both("--runner=generate"), DENSE, {"architecture": "BertModel"}),
     ("prefill: {maxLength: 1024}, decode: {maxLength: 40960}",),
-    (STAGED + ", kvTransfer: {extraConfig: {prefill: {pp_layer_partition: '20, 16'}}}",),
+    (ON_0_30 + STAGED + ", kvTransfer: {extraConfig: {prefill: {pp_layer_partition: '20, 16'}}}",),
     (STAGED + ", kvTransfer: {connector: MooncakeConnectorV2}",),
-    (STAGED.replace("pipeline: 2", "pipeline: 5").replace("20,16", "7,7,7,8,7"),),
+    (ON_0_30 + STAGED.replace("pipeline: 2", "pipeline: 5").replace("20,16", "7,7,7,8,7"),),
     (sizes("tensor: 2"), "Qwen3-32B-W8A8C8"),
     (sizes("data: 2, tensor: 8, expert: true"), "Qwen3-235B-A22B-FP8"),
     ("accelerator: A5, " + sizes("tensor: 8, expert: true"), "DeepSeek-V4-Flash"),
     (sizes("data: 2, tensor: 8, expert: true"), "Kimi-K2.5"),
-    ("accelerator: 310P, model: {dtype: float16}, " + sizes("tensor: 4, expert: true"), HYBRID),
+    (
+        "accelerator: 310P, model: {dtype: float16}, runtime: {release: 0.30.0rc2}, "
+        + sizes("tensor: 4, expert: true"),
+        HYBRID,
+    ),
     (args("--spec-method=ngram", "--spec-tokens=15"),),
     (args("--max-num-seqs=8", "--additional-config.enable_flashcomm1=true", more=WIDE), MOE),
     (f"decode: {{parallelism: {{tensor: 8}}, {PRIVILEGED}}}",),
@@ -655,7 +663,7 @@ SOUND = [
     (container("resources: {limits: {memory: 64Gi, cpu: 8}}, startupProbe: null"),),
     (pod("volumes: [{name: shm, emptyDir: {medium: Memory}}], affinity: {nodeAffinity: null}"),),
     (pod("tolerations: [{operator: Exists}], nodeSelector: {example.org/rack: '7'}", "router"),),
-    (f"ffn: {{}}, runtime: {{image: '{IMAGE}:v0.30.0rc2'}}",),
+    (f"ffn: {{}}, runtime: {{image: '{IMAGE}:v0.35.0rc1'}}",),
 ]
 
 

@@ -59,16 +59,20 @@ def test_every_spec_comes_back_as_the_same_revision(with_spec):
 
 def test_a_revision_of_the_first_release_comes_back():
     golden = json.loads(Path("tests/unit/plan/format-1.json").read_text())["revision"]
-    spec = stored_spec.of("golden", revision.Revision.from_data(golden["name"], golden["data"]), {})
-    assert stored(spec, "golden").name == golden["name"]
+    first = revision.Revision.from_data(golden["name"], golden["data"])
+    spec = Spec.model_validate(stored_spec.of("golden", first, {}))
+    edit = ResolvedService.of("golden", spec, Site(), None, first.identity())
+    assert revision.name_for(edit) == golden["name"]
 
 
 def test_defaults_are_left_out_and_unchanged_flags_keep_their_spelling():
     spec = {"accelerator": "A2", "model": {"uri": "pvc://models/m"}, "prefill": {}, "ffn": {}}
     spec["decode"] = {"args": ["--max_num_seqs", "8"]}
-    assert stored_spec.of("chat", stored(spec | {"suspend": True}), {}) == spec
+    # The connector stays, since its default depends on what the service runs by then.
+    named = spec | {"kvTransfer": {"connector": "MooncakeConnectorV2"}}
+    assert stored_spec.of("chat", stored(spec | {"suspend": True}), {}) == named
     earlier = stored(spec, with_spec=False)
-    assert stored_spec.of("chat", earlier, spec) == spec
+    assert stored_spec.of("chat", earlier, spec) == named
     assert stored_spec.of("chat", earlier, {})["decode"] == {"args": ["--max-num-seqs=8"]}
 
 

@@ -1,5 +1,8 @@
 """A service keeps its image and that image's release until its owner moves it."""
 
+import re
+from dataclasses import replace
+
 import pytest
 
 from ascend_operator.admission.review import review
@@ -60,6 +63,28 @@ def test_the_assumed_release_is_stored_with_an_image_whose_name_gives_none(pin, 
     first = stored("mine:1", **changes)
     pin("0.23.0.post1")
     assert stored(LATER, first, **changes).identity().image.release == NEW
+
+
+def connector(made):
+    (pod,) = made.templates["decode"].load()["pods"]
+    return re.search(r"MooncakeConnectorV\d", str(pod["spec"]["containers"][0]))[0][-2:]
+
+
+@pytest.mark.parametrize(("release", "due"), [("0.23.0.post1", "V1"), (OLD, "V1"), (NEW, "V2")])
+def test_a_new_service_gets_the_kv_connector_of_its_release(pin, release, due):
+    assert connector(stored(LATER, prefill={}, runtime={"release": release})) == due
+
+
+@pytest.mark.parametrize("runtime", [{}, {"image": f"vllm-ascend:v{NEW}"}])
+def test_a_stored_service_keeps_its_kv_connector_with_its_image(pin, monkeypatch, runtime):
+    with monkeypatch.context() as released:
+        first_default = replace(profile.BEHAVIOURS[NEW], kv_connector="MooncakeConnectorV1")
+        released.setitem(profile.BEHAVIOURS, NEW, first_default)
+        first = stored(FIRST, prefill={}, runtime=runtime)
+    edit = {"prefill": {"replicas": 2}, "router": {"service": {"port": 80}}, "runtime": runtime}
+    assert stored(LATER, first, **edit).templates == first.templates
+    assert connector(stored(LATER, first, **edit, timeouts={"stallSeconds": 9})) == "V1"
+    assert connector(stored(LATER, first, prefill={}, runtime={"image": LATER})) == "V2"
 
 
 def test_naming_a_release_moves_a_service_to_its_image_and_removing_it_moves_back(pin):

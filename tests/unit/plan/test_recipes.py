@@ -70,7 +70,7 @@ def options(**given):
     return {"additional_config": given}
 
 
-def pair(prefill, decode, connector="MooncakeConnectorV1", **extra):
+def pair(prefill, decode, connector="MooncakeConnectorV2", **extra):
     """Both roles' sizes and connector settings, from (data, tensor) of each."""
     sides = {"prefill": prefill, "decode": decode}
     extra |= {side: {"dp_size": data, "tp_size": tensor} for side, (data, tensor) in sides.items()}

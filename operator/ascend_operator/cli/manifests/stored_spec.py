@@ -10,6 +10,7 @@ import orjson
 
 from ascend_operator.admission import edits
 from ascend_operator.api.base import Object
+from ascend_operator.api.spec import FIRST_KV_CONNECTOR
 from ascend_operator.api.status import Controls
 from ascend_operator.cli.errors import CommandError
 from ascend_operator.cli.manifests import drafts
@@ -19,8 +20,6 @@ from ascend_operator.facts.location import Location
 from ascend_operator.plan import names
 from ascend_operator.plan.identity import Identity
 from ascend_operator.render.revision import Revision
-
-_MODES = {"MooncakeConnectorV1": {}, "MooncakeD2RHConnectorV1": {"mode": "D2H"}}
 
 
 def _present(fields: Object) -> Object:
@@ -65,7 +64,11 @@ def _rebuilt(service: str, stored: Identity, live: Object) -> Object:
         del spec["pool"]
     spec["runtime"] = _present(spec["runtime"] | ({"modelRunner": None} if needs_v2 else {}))
     if transfer := spec["kvTransfer"]:
-        chosen = _MODES.get(transfer["connector"], {"connector": transfer["connector"]})
+        # Where the default depends on what the service runs, only a name brings it back.
+        is_only_default = stored.profile.behaviour.kv_connector == FIRST_KV_CONNECTOR
+        modes: dict[str, Object] = {"MooncakeD2RHConnectorV1": {"mode": "D2H"}}
+        modes |= {FIRST_KV_CONNECTOR: {}} if is_only_default else {}
+        chosen = modes.get(transfer["connector"], {"connector": transfer["connector"]})
         spec["kvTransfer"] = _present(chosen | {"extraConfig": transfer["extraConfig"]})
     decode_mode = "Eager" if has_ffn else "FullDecodeOnly"
     usual = {"prefill": "Eager", "decode": decode_mode, "ffn": spec["decode"]["graphMode"]}
