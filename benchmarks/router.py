@@ -29,6 +29,8 @@ from benchmarks.router_engine import TOKEN_TEXT
 from tests.support.router_pods import free_ports, router_command
 
 DIRECT, OURS, PEER, EARLIER = "direct", "ours", "vllm-router", "earlier"
+# By default vllm-router asks every engine for each prompt's tokens. This way it does not.
+PLAIN_PEER = "vllm-router, round robin"
 MOST_ADDED_LATENCY, MOST_PACED_CPU = 0.8, 1.0
 # Two runs of one router differ by about this much.
 MOST_CPU_TO_EARLIER = 1.05
@@ -201,21 +203,20 @@ def report(samples: Samples) -> bool:
     """Print medians over the rounds, and say whether the goals are met."""
 
     def row(title: str, load: Load, figure: str, above_direct: bool = False) -> float:
-        direct, ours, peer = (
-            [getattr(s, figure) for s in samples[load, name]] for name in (DIRECT, OURS, PEER)
-        )
+        names = DIRECT, OURS, PEER, PLAIN_PEER
+        direct, *routers = ([getattr(s, figure) for s in samples[load, name]] for name in names)
         if above_direct:
-            ours, peer = (
-                [a - b for a, b in zip(each, direct, strict=True)] for each in (ours, peer)
-            )
-        ratios: list[float] = [a / b for a, b in zip(ours, peer, strict=True)]
-        cells = [f"{median(each):,.1f}" if any(each) else "" for each in (direct, ours, peer)]
-        spread = f"{median(ratios):.2f} ({min(ratios):.2f} to {max(ratios):.2f})"
-        print(f"| {title}, {load.name} | {' | '.join(cells)} | {spread} |")
-        return median(ratios)
+            routers = [[a - b for a, b in zip(each, direct, strict=True)] for each in routers]
+        ours, *peers = routers
+        ratios = [[a / b for a, b in zip(ours, peer, strict=True)] for peer in peers]
+        cells = [f"{median(each):,.1f}" if any(each) else "" for each in (direct, *routers)]
+        cells += [f"{median(each):.2f} ({min(each):.2f} to {max(each):.2f})" for each in ratios]
+        print(f"| {title}, {load.name} | {' | '.join(cells)} |")
+        return float(median(ratios[0]))
 
-    print(f"| | Direct | Ours | vllm-router {router_peer.VERSION} | Ratio (range) |")
-    print("|---|--:|--:|--:|--:|")
+    peer = f"vllm-router {router_peer.VERSION}"
+    print(f"| | Direct | Ours | {peer} | Its round robin | Ratio (range) | To round robin |")
+    print("|---|--:|--:|--:|--:|--:|--:|")
     latency = [
         row("Latency added to direct (µs)", load, "latency_us", True) for load in (WHOLE, SHORT)
     ]
@@ -236,7 +237,7 @@ def report(samples: Samples) -> bool:
     for load in LOADS if (PACED, EARLIER) in samples else ():
         rounds = zip(samples[load, OURS], samples[load, EARLIER], strict=True)
         ratio = median(ours.cpu_us_per_request / old.cpu_us_per_request for ours, old in rounds)
-        print(f"| CPU to the earlier router's, {load.name} | | | | {ratio:.2f} |")
+        print(f"| CPU to the earlier router's, {load.name} | | | | | {ratio:.2f} | |")
         goals[f"no more CPU than earlier, {load.name}"] = ratio <= MOST_CPU_TO_EARLIER
     print()
     for goal, met in goals.items():
@@ -271,7 +272,7 @@ def main() -> int:
     if len(cores) < 2:
         sys.exit("This benchmark needs two cores.")
     load_core, router_core = cores[:2]
-    prefill, decode, ours, admin, peer, peer_metrics, old, old_admin = free_ports(8)
+    prefill, decode, ours, admin, peer, peer_metrics, old, old_admin, *plain = free_ports(10)
     pods = [
         {"instance": "prefill-0", "ports": [prefill]},
         {"instance": "decode-0", "ports": [decode]},
@@ -279,6 +280,10 @@ def main() -> int:
     routers = {
         (OURS, ours): router_command(sys.executable, pods, ours, admin),
         (PEER, peer): router_peer.command([prefill], decode, peer, peer_metrics),
+        (PLAIN_PEER, plain[0]): [
+            *router_peer.command([prefill], decode, *plain),
+            "--policy=round_robin",
+        ],
     }
     os.sched_setaffinity(0, {load_core})
     with ExitStack() as stack:

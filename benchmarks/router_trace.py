@@ -4,7 +4,7 @@
 
 Real router processes stand before eight scripted prefill ranks. Each rank computes one prompt at
 a time, and has an LRU cache. Time is simulated: it moves on once the routers have dealt with all
-that is due, so an hour's traffic takes a minute and the machine's load changes no figure.
+that is due, so an hour's traffic takes minutes, whatever else the machine does.
 Exits 1 if a goal is missed.
 """
 
@@ -17,7 +17,7 @@ import sys
 from collections import OrderedDict
 from contextlib import ExitStack, closing
 from dataclasses import dataclass, field
-from functools import partial
+from functools import lru_cache, partial
 from itertools import groupby, takewhile
 from statistics import fmean, quantiles
 
@@ -43,7 +43,9 @@ ONE, FOUR, PEER = "Ours", "Ours, 4 routers", f"vllm-router {router_peer.VERSION}
 
 _NUMBER = re.compile(rb'"user": ?"(\d+)"')
 _JSON = b"Content-Type: application/json\r\n"
-_CACHE_INFO = b'vllm:cache_config_info{kv_cache_size_tokens="%d"} 1.0\n' % CACHE_TOKENS
+_CACHE_INFO = b'vllm:cache_config_info{block_size="128",num_gpu_blocks="%d"} 1.0\n' % (
+    CACHE_TOKENS // 128
+)
 
 
 @dataclass
@@ -81,12 +83,23 @@ def prompt_of(request: TracedRequest) -> str:
     return text[: request.input_length * BYTES_A_TOKEN]
 
 
+def tokens_of(request: TracedRequest) -> bytes:
+    """Each block begins with two tokens that tell it from all others."""
+    blocks = (
+        b"%d,%d," % divmod(block % 2**32, 2**16) + b"0," * (BLOCK_TOKENS - 2)
+        for block in request.hash_ids
+    )
+    unused = len(request.hash_ids) * BLOCK_TOKENS - request.input_length
+    return b"".join(blocks).rsplit(b",", unused + 1)[0]
+
+
 class Replay:
     """The clients and the ranks of one run."""
 
     def __init__(self, requests: list[TracedRequest]) -> None:
         self._requests, self._bulk = requests, BulkScheduler()
         self._client = HttpClient(self._bulk)
+        self._tokens = lru_cache(16)(lambda number: tokens_of(requests[number]))
         # By a request's number: the rank that got it, and what lets that rank answer.
         self._arrivals: dict[int, asyncio.Future[tuple[ScriptedRank, asyncio.Event]]] = {}
 
@@ -100,6 +113,9 @@ class Replay:
         if not (found := _NUMBER.search(call.body)):
             return call.respond(200, b"", _CACHE_INFO if call.path == b"/metrics" else b"{}")
         number = int(found[1])
+        if call.path.endswith(b"/render"):
+            # vllm-router has every engine tokenise each prompt. Here that takes no time.
+            return call.respond(200, _JSON, b'[{"token_ids":[%b]}]' % self._tokens(number))
         if rank:
             self._arrivals.pop(number).set_result((rank, computed := asyncio.Event()))
             await computed.wait()

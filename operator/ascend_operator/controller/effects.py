@@ -99,6 +99,7 @@ class Effects:
             await self.delete_pod(pod, grace)
         await self._store_deleted_revisions(desired, step.instances)
         await self._create_engine_key(is_needed=bool(step.to_start or desired.outdated))
+        await self._add_missing_traits()
         name_taken = await self._apply_router_objects(desired)
         for role in desired.asked:
             with self._noting("WriteRefused"):
@@ -136,6 +137,13 @@ class Effects:
         if is_needed or any(guard.KEY_VOLUME in (pod.trouble or "") for pod in pods):
             with self._noting("WriteRefused"):
                 await self.writer.children.create_secret(owner.adopt(guard.secret(owner.name)))
+
+    async def _add_missing_traits(self) -> None:
+        """This comes before the routers' upgrade, as the old ones read the flags themselves."""
+        for pod in self.service.engine_pods:
+            if pod.lacks_traits:
+                with self._noting("WriteRefused"):
+                    await self.writer.children.add_traits(self.service.owner, pod.name)
 
     async def _apply_router_objects(self, desired: Desired) -> Cause | None:
         """Returns the cause if something else has one of their names."""
