@@ -122,6 +122,10 @@ def test_routers_take_the_new_image_and_revisions_stay(upgraded):
     for name, status in settle(cluster).items():
         assert status["revision"] == statuses[name]["revision"]
         assert "decode-0" in without_key(status)
+    # The new routers read an engine's flags from this, and no longer from its arguments.
+    for pod in engine_pods(cluster):
+        told = "ascend-inference.dev/traits" in pod["metadata"]["annotations"]
+        assert told == (label(pod, "role") != "ffn")
     assert uids(engine_pods(cluster)) == uids(pods)
 
 

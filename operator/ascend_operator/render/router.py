@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from ascend_operator.api.base import Object
+from ascend_operator.api.quantity import amount
 from ascend_operator.api.site import Site
 from ascend_operator.api.spec import Router, RouterLimits, SecretKey
 from ascend_operator.plan import names, ports
@@ -14,6 +15,8 @@ from ascend_operator.render.proxy import named
 from ascend_runtime import contract
 
 CONTAINER = "router"
+# The program and its prefix index. Bodies and whole answers can each add maxBufferedBytes.
+_OWN_MIB = 192
 _KEYS_FOLDER = "/var/run/ascend-inference/api-keys"
 _ENGINE_PODS = {"key": contract.INSTANCE_LABEL, "operator": "Exists"}
 
@@ -67,6 +70,14 @@ def sends_key(service: str, rendered: list[Object], site: Site) -> bool:
     return guard.knows_keys(_own_container(pod)["image"], site)
 
 
+def _keep_within_limit(container: Object, default_request: str) -> None:
+    """Kubernetes refuses a request above the limit, which `podTemplate` may have lowered."""
+    resources = container["resources"]
+    if resources.get("requests", {}).get("memory") == default_request:
+        quantities = default_request, resources["limits"]["memory"]
+        resources["requests"]["memory"] = min(quantities, key=lambda each: amount(each) or 0)
+
+
 def _router_pod(
     service: str, router: Router, drain_seconds: int, site: Site, media: Media
 ) -> Object:
@@ -76,13 +87,14 @@ def _router_pod(
     pod["metadata"]["annotations"] = {contract.GUARDED_ANNOTATION: "true"}
     if router.api_key_secret:
         _mount_keys(service, pod["spec"], router.api_key_secret)
+    buffered_mib = 2 * router.limits.max_buffered_bytes // 2**20
+    needed = _own_container(pod)["resources"]["requests"]["memory"] = f"{_OWN_MIB + buffered_mib}Mi"
     merged: Object = merge(pod, router.pod_template)
     own = _own_container(merged)
     guard.mount_key(merged["spec"], own, service)
-    # A quota on limits refuses a pod without them. The router can hold each body twice.
-    limits.set_default(
-        own, cpu="2", memory=f"{4096 + 2 * router.limits.max_buffered_bytes // 2**20}Mi"
-    )
+    # A quota on limits refuses a pod without them.
+    limits.set_default(own, cpu="2", memory=f"{4096 + buffered_mib}Mi")
+    _keep_within_limit(own, needed)
     return merged
 
 

@@ -1,7 +1,9 @@
 """Which ranks are routable, and which of them get a request."""
 
 import asyncio
+import math
 import socket
+import tracemalloc
 from collections import Counter, deque
 
 import msgspec
@@ -9,7 +11,8 @@ import pytest
 import pytest_asyncio
 
 from ascend_runtime import contract
-from ascend_runtime.router.fleet.balancer import Balancer, suspect
+from ascend_runtime.router.fleet.balancer import MOST_BLOCKS, Balancer, suspect
+from ascend_runtime.router.fleet.cache_model import CacheModel
 from ascend_runtime.router.fleet.peers import Hint
 from ascend_runtime.router.fleet.probes import note_cache_size
 from ascend_runtime.router.fleet.ranks import Fleet
@@ -89,8 +92,8 @@ def test_shared_prefixes_stay_on_their_rank_and_others_spread():
     assert ports == {"a": {1}, "b": {2}, "c": {3}}
 
 
-@pytest.mark.parametrize(("owed", "stays"), [(3500, True), (4500, False)])
-def test_a_history_is_left_where_four_times_its_tokens_are_owed(owed, stays):
+@pytest.mark.parametrize(("owed", "stays"), [(14_000, True), (17_000, False)])
+def test_a_history_is_left_where_sixteen_times_its_tokens_are_owed(owed, stays):
     balancer, history = four_prefill_ranks(), b"h" * 4096
     first, _ = balancer.claim_path(prefix_of(history), ())
     first.weigh(owed, 0)
@@ -147,6 +150,20 @@ def test_all_cache_models_together_are_bounded(monkeypatch):
     for number in range(100):
         balancer.claim_path(prefix_of(b"%4d" % number * 1000), ())
     assert sum(len(rank.cache) for rank in fleet.taking_prompts) == 100
+
+
+def test_the_most_blocks_fit_in_the_stated_memory():
+    cache, blocks = CacheModel(), MOST_BLOCKS // 64
+    tracemalloc.start()
+    try:
+        # A table that has dropped entries is at its largest.
+        for first in range(2**31, 2**31 + 3 * blocks, 50):
+            cache.add(list(range(first, first + 50)))
+            cache.trim(math.inf, blocks)
+        taken = tracemalloc.get_traced_memory()[0]
+    finally:
+        tracemalloc.stop()
+    assert len(cache) == blocks and 64 * taken < 96 * 2**20
 
 
 def test_a_rank_that_just_failed_is_the_last_resort():

@@ -6,6 +6,9 @@ import orjson
 import pytest
 from aiohttp import web
 
+from ascend_operator.api.site import Site
+from ascend_operator.api.spec import Router
+from ascend_operator.render import router
 from ascend_runtime.http.errors import RequestError
 from ascend_runtime.router.protocol.json_body import parse_object
 from ascend_runtime.router.settings import parse_settings
@@ -98,6 +101,24 @@ async def test_a_client_that_stops_reading_holds_the_engine_back_and_is_dropped(
     await rig.until_metric(1, "requests_total", code="408")
     # The kernel's socket buffers take most of this.
     assert sum(written) < 50_000_000
+
+
+@pytest.mark.parametrize(
+    ("limits", "resources", "requested"),
+    [
+        ({}, {}, "704Mi"),
+        ({"maxBufferedBytes": 2**25}, {}, "256Mi"),
+        ({}, {"limits": {"memory": "512Mi"}}, "512Mi"),
+        ({}, {"requests": {"memory": "100Mi"}}, "100Mi"),
+    ],
+)
+def test_a_routers_memory_request_follows_from_its_limits(limits, resources, requested):
+    template = {"spec": {"containers": [{"name": "router", "resources": resources}]}}
+    asked = Router.model_validate({"limits": limits, "podTemplate": template})
+    rendered = router.objects("chat", asked, 300, Site(), "a2")
+    (deployment,) = (item for item in rendered if item["kind"] == "Deployment")
+    (container,) = deployment["spec"]["template"]["spec"]["containers"]
+    assert container["resources"]["requests"]["memory"] == requested
 
 
 @pytest.mark.parametrize(

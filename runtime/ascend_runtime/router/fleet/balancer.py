@@ -2,7 +2,7 @@
 
 A rank that computes a prompt is chosen by one cost, in tokens:
 
-    the work that it still owes + 4 x this prompt's uncached tokens there
+    the work that it still owes + 16 x this prompt's uncached tokens there
 
 A decode rank is chosen by the tokens that it holds.
 """
@@ -19,7 +19,8 @@ from ascend_runtime.router.fleet.ranks import Fleet, Rank
 from ascend_runtime.router.protocol.prefix import BLOCK_ENDS, NO_PREFIX, Prefix
 
 # A miss delays this request and those behind it, and its second copy pushes other prefixes out.
-_MISS_WEIGHT = 4
+# On real chat traffic, 4 finds a twelfth less cached and gives first tokens 6% sooner.
+_MISS_WEIGHT = 16
 # What a request costs a prefill rank and a decode rank, in tokens, apart from its length.
 _PREFILL_OVERHEAD, _DECODE_OVERHEAD = 128, 4096
 # On a rank that serves both phases, this many held tokens are as much work as one to compute.
@@ -30,6 +31,8 @@ _GUESSED_CACHE_TOKENS = 2_000_000
 MOST_BLOCKS = 400_000
 # A prefix's waits are halved in this many choices, so that only a popular one is copied.
 _WAIT_HALF_LIFE, _MOST_WAITS = 128, 4096
+# A copy of such a prefix is used again, so it is made far sooner than a miss is accepted.
+_WAIT_WEIGHT = 4
 _SUSPECT_SECONDS = 5
 
 # Is told of each change in this router's load on a rank, and of each prompt that it sends there.
@@ -228,13 +231,13 @@ class Balancer:
             return ranks[0], cached[0]
         longest, works = max(cached), list(map(work_of, ranks))
         # A prefix that many requests share would draw them all to one rank. Once they have waited
-        # there for as long as a miss costs, the next of them takes it to another.
+        # there long enough to pay for a copy, the next of them takes it to another.
         shared = hashes[longest - 1] if longest else -1
         turn, (waited, then) = next(self._turns), self._waits.pop(shared, (0, 0))
         waited *= 0.5 ** ((turn - then) / _WAIT_HALF_LIFE)
         weight = _MISS_WEIGHT * self._recent_tokens / self._recent_bytes
         savings = {blocks: weight * BLOCK_ENDS[blocks] for blocks in set(cached)}
-        savings[longest] -= waited
+        savings[longest] -= _WAIT_WEIGHT * waited
         costs = [
             (work - savings[blocks], rank.last_chosen)
             for rank, work, blocks in zip(ranks, works, cached, strict=True)
