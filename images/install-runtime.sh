@@ -32,6 +32,12 @@ except processes.LaunchError as error:
     sys.exit(str(error).partition(" Remove ")[0])
 ' || fail "The base image is not the pinned release. Change BASE_TAG."
 
+# A KV pool's master runs in a pod without NPUs, which has no driver, just as this build has none.
+if [ "$chip" != 310P ]; then
+  python3 -m ascend_runtime.launch --exec mooncake_master --version ||
+    fail "mooncake_master cannot start without the NPU driver, so no KV pool would. Change BASE_TAG."
+fi
+
 if [[ $operators = yes && $chip =~ ^A[23]$ ]]; then
   python3 -m ascend_runtime.launch --exec bash "$code/ascend_runtime/ops/build.sh" "$soc" "$AIS_OPS_DIR" ||
     fail "The AscendC operators did not build. OPERATORS=no leaves them out."

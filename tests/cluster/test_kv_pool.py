@@ -1,11 +1,13 @@
 """Real engines that share prefixes through a KV pool, and weights through a model cache."""
 
+import json
 import shutil
 
 import openai
 import pytest
 
-from ascend_sandbox.cluster.layout import Settings
+from ascend_runtime import contract
+from ascend_sandbox.cluster.layout import HUB_URL, Settings
 from tests.cluster import served
 from tests.cluster.cluster import Cluster, label, manifest, until
 from tests.cluster.served import DECODE, EXACT, PREFILL, serving, total
@@ -61,16 +63,57 @@ def hits_for(cluster, pod, answer, port=DECODE, tolerance=1e-4):
     return hits() - before
 
 
+def keep_the_master_away(cluster, name):
+    """The operator mends its Deployment, so the cluster refuses the master's pods instead."""
+    pods = {
+        "apiGroups": [""],
+        "apiVersions": ["v1"],
+        "operations": ["CREATE"],
+        "resources": ["pods"],
+    }
+    masters = {"matchLabels": {contract.ROLE_LABEL: "kv-pool"}}
+    policy = {
+        "matchConstraints": {"resourceRules": [pods], "objectSelector": masters},
+        "validations": [{"expression": "false"}],
+    }
+    binding = {"policyName": "no-master", "validationActions": ["Deny"]}
+    head = {"apiVersion": "admissionregistration.k8s.io/v1", "metadata": {"name": "no-master"}}
+    cluster.apply(
+        head | {"kind": "ValidatingAdmissionPolicy", "spec": policy},
+        head | {"kind": "ValidatingAdmissionPolicyBinding", "spec": binding},
+    )
+
+    def is_gone():
+        cluster.kubectl("delete", "pod", "-l", f"{contract.ROLE_LABEL}=kv-pool", "--grace-period=1")
+        return "denied" in json.dumps(cluster.get("deployment", f"{name}-kv-pool")["status"])
+
+    until(is_gone)
+
+
 def start_from_a_download_that_is_killed(cluster, hub, name, spec):
     hub.hold(WEIGHTS)
     cluster.apply(manifest(name, spec))
     until(lambda: hub.fetched["org/llama", WEIGHTS], explain=lambda: cluster.describe(name))
     cluster.wait(name, "Ready", "Downloading")
     assert cluster.pods(name) == []
+    keep_the_master_away(cluster, name)
     cluster.kill("ascend_operator.model_cache")
     cluster.wait(name, "Ready", "DownloadFailed")
     hub.release.set()
-    cluster.settle(name, 500, may_fail=False)
+    until(
+        lambda: cluster.get("ais", name)["status"]["decode"] == "1/1",
+        500,
+        explain=lambda: cluster.describe(name),
+    )
+
+
+def serve_without_the_master(cluster, name, oracle, folder):
+    (first,) = cluster.role(name, "decode")
+    assert hits_for(cluster, first, answer_to(oracle, folder, 400)) == 0
+    assert "Starting without the pool" in cluster.kubectl("logs", first["metadata"]["name"])
+    cluster.kubectl("delete", "validatingadmissionpolicybinding", "no-master")
+    # The ReplicaSet would wait ever longer between its attempts.
+    cluster.kubectl("delete", "replicaset", "-l", f"{contract.ROLE_LABEL}=kv-pool")
 
 
 def lose_the_master(cluster, name, oracle, folder):
@@ -93,12 +136,15 @@ def test_instances_share_weights_and_prefixes_and_revisions_share_no_prefix(
 ):
     name, old, new = "shared", models.folder() / "llama", models.folder() / "llama-retrained"
     cluster.provide_claim("weights", tmp_path, "ReadWriteMany")
-    spec = {"accelerator": "A2", "decode": {"args": ARGUMENTS}, "kvPool": POOL}
+    # By default nothing is compiled, and there would be no compile cache to share.
+    decode = {"args": [*ARGUMENTS, "--compilation-config.mode=3"]}
+    spec = {"accelerator": "A2", "decode": decode, "kvPool": POOL}
     spec["model"] = model("hf://org/llama", cache={"claimName": "weights"})
     with mock_hub.in_sandbox(cluster.sandbox) as hub:
         hub.publish("org/llama", old)
         hub.publish("other/llama", new)
         start_from_a_download_that_is_killed(cluster, hub, name, spec)
+        serve_without_the_master(cluster, name, oracle, old)
         compiled = sorted(tmp_path.glob("compiled/*/vllm/torch_compile_cache/*/*"))
 
         hub.is_down = True
@@ -125,6 +171,37 @@ def test_instances_share_weights_and_prefixes_and_revisions_share_no_prefix(
     assert hits_for(cluster, newcomer, retrained) == 0
     assert hits_for(cluster, first, answer) == SHARED
     cluster.delete(name)
+
+
+@extended
+def test_weights_that_are_overwritten_in_place_meet_no_old_entry(cluster, oracle, tmp_path):
+    old, new = models.folder() / "llama", models.folder() / "llama-retrained"
+    shutil.copytree(old, tmp_path / "model")
+    cluster.provide_claim("mine", tmp_path, "ReadWriteMany")
+    decode = {"args": ARGUMENTS, "graphMode": "Eager"}
+    spec = {"accelerator": "A2", "model": model("pvc://mine/model"), "kvPool": POOL}
+    with serving(cluster, "mine", spec | {"decode": decode}):
+        (first,) = cluster.role("mine", "decode")
+        answer = answer_to(oracle, old, 0)
+        assert [hits_for(cluster, first, answer) for _ in range(2)] == [0, SHARED]
+        (tmp_path / "model" / WEIGHTS).unlink()
+        shutil.copy(new / WEIGHTS, tmp_path / "model")
+        cluster.edit("mine", decode={"replicas": 2})
+        cluster.settle("mine", 500)
+        _, second = cluster.role("mine", "decode")
+        assert hits_for(cluster, second, oracle.answer(new, answer.prompt, 6).decided(1e-4)) == 0
+
+
+@extended
+def test_an_engine_without_a_cache_reads_what_its_pod_fetched_from_model_scope(cluster, oracle):
+    folder = models.folder() / "llama"
+    mirror = {"name": "MODELSCOPE_DOMAIN", "value": HUB_URL}
+    decode = {"args": ARGUMENTS, "graphMode": "Eager", "env": [mirror]}
+    spec = {"accelerator": "A2", "model": model("modelscope://org/llama"), "decode": decode}
+    with mock_hub.in_sandbox(cluster.sandbox) as hub:
+        hub.publish("org/llama", folder)
+        with serving(cluster, "scope", spec) as client:
+            served.assert_tokens_equal_transformers(client, "m", oracle, folder, 1e-4)
 
 
 @extended

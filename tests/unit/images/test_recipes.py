@@ -96,7 +96,9 @@ def install(tmp_path_factory):
     shutil.copytree(ROOT / "runtime/ascend_runtime", code / "ascend_runtime")
     (code / "ascend_runtime/ops/build.sh").write_text('echo built "$@"; [ "$1" != ascend910b4 ]')
 
-    def run(soc, base, operators="yes", vllm=pins.VLLM):
+    def run(soc, base, operators="yes", vllm=pins.VLLM, master_status=0):
+        (master := root / "bin/mooncake_master").write_text(f"#!/bin/sh\nexit {master_status}")
+        master.chmod(0o755)
         for name, version in (("vllm", vllm), ("vllm_ascend", pins.VLLM_ASCEND)):
             (info := packages / f"{name}-0.dist-info").mkdir(exist_ok=True)
             (info / "METADATA").write_text(f"Name: {name}\nVersion: {version}\n")
@@ -128,6 +130,7 @@ def test_what_each_chip_gets(install, soc, operators, has_operators):
         (("", "ascend910b1"), "SOC is ''"),
         (("ascend910_9391", "ascend910b1"), "the base image is for 'ascend910b1'"),
         (("ascend910b1", "ascend910b1", "yes", "0.26.0"), "the image has 0.26.0"),
+        (("ascend910b1", "ascend910b1", "yes", pins.VLLM, 127), "mooncake_master cannot start"),
         (("ascend910b4", "ascend910b1"), "OPERATORS=no leaves them out"),
     ],
 )
