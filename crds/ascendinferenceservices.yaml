@@ -264,6 +264,24 @@ spec:
                     minimum: 0
                     type: integer
                     description: How many instances run. Leave it out to start with 1 and scale the AscendInferenceRole.
+                  autoscale:
+                    properties:
+                      min:
+                        default: 1
+                        description: The fewest instances. With 0, the role sleeps while the service is
+                          idle.
+                        maximum: 256
+                        minimum: 0
+                        type: integer
+                      max:
+                        description: The most instances.
+                        maximum: 256
+                        minimum: 1
+                        type: integer
+                    required:
+                    - max
+                    type: object
+                    description: Let the operator choose the count from the traffic, in place of replicas.
                   graphMode:
                     enum:
                     - Eager
@@ -361,6 +379,24 @@ spec:
                     minimum: 0
                     type: integer
                     description: How many instances run. Leave it out to start with 1 and scale the AscendInferenceRole.
+                  autoscale:
+                    properties:
+                      min:
+                        default: 1
+                        description: The fewest instances. With 0, the role sleeps while the service is
+                          idle.
+                        maximum: 256
+                        minimum: 0
+                        type: integer
+                      max:
+                        description: The most instances.
+                        maximum: 256
+                        minimum: 1
+                        type: integer
+                    required:
+                    - max
+                    type: object
+                    description: Let the operator choose the count from the traffic, in place of replicas.
                   graphMode:
                     enum:
                     - Eager
@@ -883,6 +919,29 @@ spec:
                     type: number
                     description: The most prefill instances for each decode instance.
                     minimum: 0
+                  targets:
+                    properties:
+                      firstTokenSeconds:
+                        exclusiveMinimum: true
+                        maximum: 3600
+                        type: number
+                        description: The time within which 99% of requests should get their first token.
+                        minimum: 0
+                      tokenSeconds:
+                        exclusiveMinimum: true
+                        maximum: 3600
+                        type: number
+                        description: The longest mean time between an answer's tokens.
+                        minimum: 0
+                    type: object
+                    description: Latencies for autoscale to keep. Without them it keeps instances from
+                      filling up.
+                  idleSeconds:
+                    maximum: 604800
+                    minimum: 1
+                    type: integer
+                    description: 'After this long without a request, autoscaled roles go to their min.
+                      Default: 900.'
                 type: object
                 description: Bounds that hold whatever an autoscaler asks for.
                 default: {}
@@ -907,6 +966,12 @@ spec:
             type: object
             description: What to serve, and how to spread it over Ascend NPUs.
             x-kubernetes-validations:
+            - rule: '!has(self.prefill) || !has(self.prefill.autoscale) || !has(self.prefill.replicas)'
+              fieldPath: .prefill.replicas
+              message: 'autoscale sets the count: remove replicas, or autoscale'
+            - rule: '!has(self.decode) || !has(self.decode.autoscale) || !has(self.decode.replicas)'
+              fieldPath: .decode.replicas
+              message: 'autoscale sets the count: remove replicas, or autoscale'
             - rule: '!self.decode.dbo.enabled || has(self.ffn)'
               fieldPath: .decode.dbo
               message: 'DBO overlaps attention with an FFN role: add spec.ffn, or turn DBO off'
@@ -1012,6 +1077,25 @@ spec:
                   routerReplicas:
                     description: spec.router.replicas
                     type: integer
+                  autoscale:
+                    type: object
+                    description: spec.prefill.autoscale and spec.decode.autoscale, by role
+                    additionalProperties:
+                      properties:
+                        min:
+                          description: The fewest instances. With 0, the role sleeps while the service
+                            is idle.
+                          maximum: 256
+                          minimum: 0
+                          type: integer
+                        max:
+                          description: The most instances.
+                          maximum: 256
+                          minimum: 1
+                          type: integer
+                      required:
+                      - max
+                      type: object
                   suspend:
                     description: spec.suspend
                     type: boolean
@@ -1082,6 +1166,30 @@ spec:
                         type: number
                         description: The most prefill instances for each decode instance.
                         minimum: 0
+                      targets:
+                        properties:
+                          firstTokenSeconds:
+                            exclusiveMinimum: true
+                            maximum: 3600
+                            type: number
+                            description: The time within which 99% of requests should get their first
+                              token.
+                            minimum: 0
+                          tokenSeconds:
+                            exclusiveMinimum: true
+                            maximum: 3600
+                            type: number
+                            description: The longest mean time between an answer's tokens.
+                            minimum: 0
+                        type: object
+                        description: Latencies for autoscale to keep. Without them it keeps instances
+                          from filling up.
+                      idleSeconds:
+                        maximum: 604800
+                        minimum: 1
+                        type: integer
+                        description: 'After this long without a request, autoscaled roles go to their
+                          min. Default: 900.'
                     type: object
                     description: spec.scaling
                 type: object
@@ -1222,6 +1330,27 @@ spec:
                   type: object
                 type: array
                 description: With a model cache, how far it is filled.
+              autoscaling:
+                description: With autoscale, the figures behind the counts.
+                properties:
+                  load:
+                    type: string
+                    description: The traffic that was measured.
+                  capacity:
+                    type: string
+                    description: What one instance has been seen to do.
+                  nextStep:
+                    type: string
+                    description: What each role will do if the traffic stays as it is.
+                  startSeconds:
+                    type: object
+                    description: By role, how long its last start took.
+                    additionalProperties:
+                      type: integer
+                  headroom:
+                    type: number
+                    description: The room that is kept for bursts, as a multiple of the forecast.
+                type: object
               lastEpoch:
                 description: The highest epoch given out.
                 type: integer

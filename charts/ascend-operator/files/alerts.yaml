@@ -12,7 +12,7 @@ groups:
       - alert: AscendServiceNotReady
         expr: >-
           max by (ais_namespace, ais_name)
-          (ais_service_condition{condition="Ready", reason!~"Suspended|ScaledToZero|Starting|Inspecting"}) == 0
+          (ais_service_condition{condition="Ready", reason!~"Suspended|Asleep|ScaledToZero|Starting|Inspecting"}) == 0
         for: 5m
         labels: {severity: critical}
         annotations:

@@ -36,6 +36,7 @@ app.kubernetes.io/managed-by: {{ .Release.Service }}
 {{- end -}}
 {{- $site := pick .Values "imagePullSecrets" "scheduler" "pools" "hubCaBundle" "huggingFaceEndpoint" "modelScopeEndpoint" "networkPolicy" "enginePeers" -}}
 {{- $_ := set $site "operatorImage" (include "ais.image" (list . .Values.operatorImage)) -}}
+{{- $_ := set $site "operatorNamespace" .Release.Namespace -}}
 {{- $_ := set $site "runtimeImages" $images -}}
 {{- toPrettyJson $site -}}
 {{- end -}}

@@ -21,6 +21,15 @@ _SERVICE_NAME_RULE = {
 }
 # Mistakes that need no engine facts, refused even while the webhook is down.
 _SPEC_RULES = [
+    *(
+        {
+            "rule": f"!has(self.{role}) || !has(self.{role}.autoscale) "
+            f"|| !has(self.{role}.replicas)",
+            "fieldPath": f".{role}.replicas",
+            "message": "autoscale sets the count: remove replicas, or autoscale",
+        }
+        for role in ("prefill", "decode")
+    ),
     {
         "rule": "!self.decode.dbo.enabled || has(self.ffn)",
         "fieldPath": ".decode.dbo",

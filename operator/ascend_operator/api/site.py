@@ -86,6 +86,7 @@ class Site(Model):
     # A pool named after an accelerator in lower case is that accelerator's default.
     pools: dict[str, Pool] = Field(default_factory=dict)
     network_policy: bool = True
+    operator_namespace: str = "ascend-system"
     # Further NetworkPolicy peers that may reach engine pods, such as Prometheus.
     engine_peers: list[Object] = Field(default_factory=list)
 

@@ -122,9 +122,18 @@ class Engine(Model):
     """Pod metadata and spec, merged over the rendered pod. Its container is named "engine"."""
 
 
+class Autoscale(Model):
+    min: Replicas = 1
+    """The fewest instances. With 0, the role sleeps while the service is idle."""
+    max: Annotated[int, Field(ge=1, le=MAX_REPLICAS)]
+    """The most instances."""
+
+
 class Role(Engine):
     replicas: Replicas | None = None
     """How many instances run. Leave it out to start with 1 and scale the AscendInferenceRole."""
+    autoscale: Autoscale | None = None
+    """Let the operator choose the count from the traffic, in place of replicas."""
     graph_mode: GraphMode | None = None
     """Default: FullDecodeOnly on a decode role without ffn, and Eager elsewhere. FFN ranks follow
     decode's mode."""
@@ -307,11 +316,26 @@ class Repair(Model):
     """How long a serving instance may be unready, as when its node is lost, before it restarts."""
 
 
+class Targets(Model):
+    first_token_seconds: Annotated[float, Field(gt=0, le=3600)] | None = None
+    """The time within which 99% of requests should get their first token."""
+    token_seconds: Annotated[float, Field(gt=0, le=3600)] | None = None
+    """The longest mean time between an answer's tokens."""
+
+
 class Scaling(Model):
     min_prefill_per_decode: Annotated[float, Field(gt=0, le=MAX_REPLICAS)] | None = None
     """The fewest prefill instances for each decode instance."""
     max_prefill_per_decode: Annotated[float, Field(gt=0, le=MAX_REPLICAS)] | None = None
     """The most prefill instances for each decode instance."""
+    targets: Targets | None = None
+    """Latencies for autoscale to keep. Without them it keeps instances from filling up."""
+    idle_seconds: Annotated[int, Field(ge=1, le=604800)] | None = None
+    """After this long without a request, autoscaled roles go to their min. Default: 900."""
+
+    @property
+    def idle_after(self) -> int:
+        return self.idle_seconds or 900
 
 
 class Spec(Model):

@@ -5,7 +5,7 @@ from typing import Literal
 from pydantic import ConfigDict, Field, ValidationInfo, field_validator
 
 from ascend_operator.api.base import Model
-from ascend_operator.api.spec import Repair, Replicas, Rollout, Scaling
+from ascend_operator.api.spec import Autoscale, Repair, Replicas, Rollout, Scaling
 
 Phase = Literal["Waiting", "Starting", "Ready", "Unready", "Restarting", "Draining", "Failed"]
 
@@ -117,6 +117,8 @@ class Controls(Stored):
     """spec.decode.replicas"""
     router_replicas: int = 1
     """spec.router.replicas"""
+    autoscale: dict[str, Autoscale] | None = None
+    """spec.prefill.autoscale and spec.decode.autoscale, by role"""
     suspend: bool = False
     """spec.suspend"""
     rollout: Rollout = Field(default_factory=Rollout)
@@ -155,6 +157,21 @@ class Trial(Stored):
     """When the new instances gave way to servedRevision, in Unix seconds."""
 
 
+class Autoscaling(Stored):
+    """What the scaler has learned, as of its last change or the last few minutes of traffic."""
+
+    load: str | None = None
+    """The traffic that was measured."""
+    capacity: str | None = None
+    """What one instance has been seen to do."""
+    next_step: str | None = None
+    """What each role will do if the traffic stays as it is."""
+    start_seconds: dict[str, int] | None = None
+    """By role, how long its last start took."""
+    headroom: float | None = None
+    """The room that is kept for bursts, as a multiple of the forecast."""
+
+
 class Status(Stored):
     """The status of an AscendInferenceService."""
 
@@ -186,6 +203,8 @@ class Status(Stored):
     """Every instance, with the cause of its last failure."""
     downloads: list[Download] | None = None
     """With a model cache, how far it is filled."""
+    autoscaling: Autoscaling | None = None
+    """With autoscale, the figures behind the counts."""
     last_epoch: int = 0
     """The highest epoch given out."""
 

@@ -10,6 +10,7 @@ from ascend_operator.api.site import Site
 from ascend_operator.api.spec import MAX_REPLICAS
 from ascend_operator.api.status import Controls, Instance, Trial
 from ascend_operator.controller.queue import Key
+from ascend_operator.controller.scaler import Scaler
 from ascend_operator.controller.snapshot import ServiceSnapshot
 from ascend_operator.controller.writes.children import is_as_applied
 from ascend_operator.lifecycle import recovery, rollout, scaling
@@ -92,11 +93,19 @@ class Desired:
         controls: Controls,
         site: Site,
         gateway_keys: Mapping[Key, list[str]],
+        scaler: Scaler | None,
     ) -> Self:
         """Routers always follow `revision`, so a return to older engines removes no key."""
         status, served = service.status, _served(service, recorded)
         asked = _asked(service, revision, controls, recorded.instances)
+        if scaler:
+            # Status is the scaler's memory, and a count on the role's object is not its own.
+            recorded_counts = {
+                role: (status.replicas or {}).get(role, n) for role, n in asked.items()
+            }
+            asked |= scaler.replicas(controls, recorded_counts)
         goal = rollout.Goal(
+            work=scaler.work if scaler else {},
             revision=revision.name,
             hashes=_hashes(revision),
             replicas=scaling.wanted(controls, asked),
@@ -113,7 +122,7 @@ class Desired:
         in_use = [service.revisions.get(record.revision) for record in recorded.instances]
         master = kv_pool.master_among(r.kv_pool for r in (served, *in_use, revision) if r)
         with_master = replace(revision, kv_pool=master)
-        rendered = objects.router(service.owner, with_master, site, controls.router_replicas)
+        rendered = objects.router(service.owner, with_master, site, controls)
         rendered = trusted_gateways.objects(service.owner, revision, gateway_keys) + rendered
         outdated = [item for item in rendered if not is_as_applied(item, service.child_for(item))]
         return cls(revision, controls, goal, asked, rendered, outdated)

@@ -82,6 +82,15 @@ class Effects:
             ):
                 self._pods_written += 1
 
+    async def tell_routers(self, wake: str) -> None:
+        """Say how the service wakes, or with an empty text that it does not."""
+        for pod in self.service.deployment_pods:
+            if pod.role == "router" and pod.deadline is None and pod.wake != wake:
+                with self._noting("WriteRefused"):
+                    await self.writer.children.annotate(
+                        self.service.owner, pod.name, {contract.WAKE_ANNOTATION: wake}
+                    )
+
     async def create_task_pod(self, pod: Object) -> None:
         """Create a pod that belongs to no instance. A refusal is noted under the pod's name."""
         with self._noting("PodBlocked", pod["metadata"]["name"]):
@@ -169,10 +178,11 @@ class Effects:
         if known.detail.replicas != asked:
             undone = await self.writer.children.patch_role(owner, name, "spec", {"replicas": asked})
             is_pinned = scaling.pinned(desired.controls)[role] is not None
-            if undone and is_pinned and self.service.is_observed:
-                message = (
-                    f"spec.{role}.replicas fixes the count at {asked}. Remove it to scale {name}."
-                )
+            is_autoscaled = role in (desired.controls.autoscale or ())
+            is_foreign = is_pinned or (self.service.status.replicas or {}).get(role) == asked
+            if undone and (is_pinned or is_autoscaled) and is_foreign and self.service.is_observed:
+                owner_field = f"spec.{role}.{'replicas' if is_pinned else 'autoscale'}"
+                message = f"{owner_field} fixes the count at {asked}. Remove it to scale {name}."
                 await self.writer.service.event(
                     owner, Event("ReplicasPinned", message, warning=True)
                 )

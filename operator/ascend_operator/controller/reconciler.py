@@ -2,6 +2,7 @@
 
 import time
 from dataclasses import dataclass, field
+from functools import partial
 
 from ascend_operator.api.base import Object
 from ascend_operator.api.site import Site
@@ -14,6 +15,7 @@ from ascend_operator.controller.kinds import KINDS, REVISION_KIND, StoredRevisio
 from ascend_operator.controller.lookups import Lookups, next_event_poll
 from ascend_operator.controller.model_cache import ModelCache
 from ascend_operator.controller.queue import Key
+from ascend_operator.controller.scaler import Scaler
 from ascend_operator.controller.snapshot import ServiceSnapshot
 from ascend_operator.controller.writer import Writer
 from ascend_operator.lifecycle import conditions, events
@@ -42,6 +44,12 @@ class _Memory:
     download_pods: tuple[str, ...] = ()
     # The UIDs of what a restore has brought so far, and when the last came.
     restored: tuple[set[str], float] = field(default_factory=lambda: (set(), 0))
+    scaler: Scaler | None = None
+
+    def stop_scaler(self) -> None:
+        if self.scaler:
+            self.scaler.stop()
+        self.scaler = None
 
 
 class Reconciler:
@@ -56,11 +64,13 @@ class Reconciler:
 
     async def reconcile(self, key: Key) -> float | None:
         """Take one step, and return in how many seconds time alone calls for the next."""
-        if (raw := self._cache.services.get(key)) is None:
-            self._memory.pop(key, None)
+        raw, memory = self._cache.services.get(key), self._memory.get(key)
+        if memory and (raw is None or memory.uid != raw["metadata"]["uid"]):
+            self._memory.pop(key).stop_scaler()
+            memory = None
+        if raw is None:
             return None
-        memory = self._memory.get(key)
-        if memory is None or memory.uid != raw["metadata"]["uid"]:
+        if memory is None:
             memory = self._memory[key] = _Memory(raw["metadata"]["uid"])
         service = ServiceSnapshot(raw, self._cache.children.get(key, {}), memory.revisions)
         if raw["metadata"].get("deletionTimestamp"):
@@ -130,22 +140,36 @@ class Reconciler:
     ) -> list[float]:
         """Decide on a step, record it and carry it out. Returns when to look again."""
         recorded = Recorded.of(service)
-        desired = Desired.of(service, recorded, *in_force, self._site, self._cache.gateway_keys)
+        scaler, keys = self._scaler(service, in_force[1], memory), self._cache.gateway_keys
+        desired = Desired.of(service, recorded, *in_force, self._site, keys, scaler)
         cache = ModelCache(service, recorded.instances, desired.goal)
         step = await self._decide(service, recorded, desired, cache, memory)
 
         routers = report.routing(service, desired, memory.refused)
         verdicts = report.verdicts(
-            service, accepted, desired, step, recorded.template_of, routers, cache.records
+            service,
+            accepted,
+            desired,
+            step,
+            recorded.template_of,
+            routers,
+            cache.records,
+            is_asleep=bool(scaler and scaler.is_asleep),
         )
         fields = report.fields(service, desired, step, cache.records)
         fields["unaccepted_spec"] = None if accepted.status == "True" else service.hashed_spec
+        if scaler:
+            is_rolling = verdicts["Progressing"].reason == "RollingOut"
+            scaler.observe(service, *in_force, step.instances, is_rolling=is_rolling)
+            verdicts["Autoscaled"] = scaler.verdict()
+        fields["autoscaling"] = scaler.status if scaler else None
         if not await self._record(service, verdicts, fields):
             return []
 
         in_use = desired.revisions_in_use(step.instances)
         memory.revisions = {name: each for name, each in service.stored.items() if name in in_use}
         await effects.carry_out(step, desired, recorded.template_of)
+        await effects.tell_routers(scaler.wake if scaler else "")
         for pod in cache.missing_pods(self._site):
             await effects.create_task_pod(pod)
         delays = [step.look_again_at - time.time()] if step.look_again_at else []
@@ -154,6 +178,16 @@ class Reconciler:
             # Something that we have written may have come and gone unseen.
             delays.append(acceptance.RETRY_SECONDS)
         return [0] if effects.is_batch_full else delays
+
+    def _scaler(
+        self, service: ServiceSnapshot, controls: Controls, memory: _Memory
+    ) -> Scaler | None:
+        if not controls.autoscale:
+            memory.stop_scaler()
+        elif memory.scaler is None:
+            key = service.owner.namespace, service.owner.name
+            memory.scaler = Scaler(service.status, partial(self._cache.on_change, key))
+        return memory.scaler
 
     async def _decide(
         self,

@@ -39,10 +39,14 @@ def verdicts(
     template_of: TemplateOf,
     routers: Routing,
     fetched: list[Download],
+    *,
+    is_asleep: bool,
 ) -> dict[str, Verdict]:
     """The conditions of a service that has a revision in force."""
     goal, is_suspended = replace(desired.goal, trial=step.trial), desired.controls.suspend
-    ready = conditions.ready(step.instances, goal, template_of, routers, suspended=is_suspended)
+    ready = conditions.ready(
+        step.instances, goal, template_of, routers, suspended=is_suspended, asleep=is_asleep
+    )
     progress = conditions.progressing(step.instances, goal, template_of)
     found = {"Accepted": accepted, "Ready": ready, "Progressing": progress}
     if fetched:

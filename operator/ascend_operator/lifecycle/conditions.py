@@ -79,6 +79,7 @@ def ready(
     routing: Routing,
     *,
     suspended: bool,
+    asleep: bool = False,
 ) -> Verdict:
     """The Ready condition, which holds while any request can be served."""
     if suspended:
@@ -96,6 +97,8 @@ def ready(
         return Verdict("True", "Serving", next(warnings, ""))
     if trouble := trouble or (None if routing.routes else routing.trouble):
         return Verdict("False", *trouble)
+    if asleep and routing.routes:
+        return Verdict("False", "Asleep", "It is idle, and a request wakes it")
     if empty := [role for role, wanted in goal.replicas.items() if not wanted]:
         return Verdict("False", "ScaledToZero", f"The {empty[0]} role has no replicas")
     awaited = "a router" if engines_serve else "the engines"

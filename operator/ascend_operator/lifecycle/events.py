@@ -25,13 +25,15 @@ def _of_condition(old: Condition | None, new: Condition, url: str | None) -> Ite
         served = old is not None and old.status == "True"
         if new.status == "True" and not served:
             yield Event("Ready", f"Serving at {url}")
-        elif new.status == "False" and served:
+        elif new.status == "False" and served and new.reason != "Asleep":
             yield Event("NotReady", new.message, warning=True)
     elif new.type == "ModelCached" and new.reason != was and old is not None:
         failed = new.reason == "DownloadFailed"
         if failed or new.status == "True":
             reason = new.reason if failed else "Downloaded"
             yield Event(reason, new.message or "The model cache is complete", warning=failed)
+    elif new.type == "Autoscaled" and new.status == "False" and new.reason != was:
+        yield Event(new.reason, new.message, warning=True)
     elif new.type == "RolledOut" and new.reason == "Stalled" != was:
         yield Event("Stalled", new.message, warning=True)
 
@@ -45,6 +47,17 @@ def _of_instance(old: Instance, new: Instance) -> Iterator[Event]:
         yield Event("DeviceDegraded", f"{new.name} goes on serving: {new.warning}", warning=True)
 
 
+def _of_scaler(before: Status, after: Status) -> Iterator[Event]:
+    if not (after.autoscaling and after.controls and before.replicas and after.replicas):
+        return
+    old, new = before.replicas, after.replicas
+    scaled = (role for role in after.controls.autoscale or () if role in old and role in new)
+    if changes := [f"{r} from {old[r]} to {new[r]}" for r in scaled if old[r] != new[r]]:
+        figures = after.autoscaling.load, after.autoscaling.next_step
+        why = ". ".join(filter(None, figures)) if before.controls == after.controls else ""
+        yield Event("Scaled", f"{', '.join(changes)}: {why or 'the bounds have changed'}")
+
+
 def between(before: Status, after: Status) -> Iterator[Event]:
     """What has happened from one status to the next."""
     if after.revision != before.revision:
@@ -52,6 +65,7 @@ def between(before: Status, after: Status) -> Iterator[Event]:
     if after.trial and after.trial.reverted_at and not (before.trial and before.trial.reverted_at):
         why = "; ".join(after.trial.failures.values())
         yield Event("RolledBack", f"Back on revision {after.served_revision}: {why}", warning=True)
+    yield from _of_scaler(before, after)
     for condition in after.conditions:
         yield from _of_condition(before.condition(condition.type), condition, after.url)
     earlier = {record.name: record for record in before.instances}

@@ -35,6 +35,9 @@ class Pod(NamedTuple):
     instance: str = ""
     epoch: int = 0
     node: str = ""
+    address: str = ""
+    # What a router has been told of waking its service.
+    wake: str = ""
     devices: tuple[str, ...] = ()
     ready: bool = False
     succeeded: bool = False
@@ -196,6 +199,8 @@ def pod(raw: Object) -> Pod:
     return Pod(
         name=metadata["name"],
         uid=metadata["uid"],
+        address=status.get("podIP", ""),
+        wake=annotations.get(contract.WAKE_ANNOTATION, ""),
         role=labels.get(contract.ROLE_LABEL, ""),
         instance=labels.get(contract.INSTANCE_LABEL, ""),
         epoch=_number(labels.get(contract.EPOCH_LABEL, "")),

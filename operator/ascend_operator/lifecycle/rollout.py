@@ -73,6 +73,8 @@ class Goal:
     uncached: frozenset[str] = frozenset()
     served: Served | None = None
     trial: Trial = field(default_factory=Trial)
+    # By instance, the tokens that it holds or owes, where that is known.
+    work: Mapping[str, int] = field(default_factory=dict)
 
     def is_met_by(self, record: Instance, template_of: TemplateOf) -> bool:
         """Whether the instance runs the wanted template, whichever revision it came from."""
@@ -157,7 +159,8 @@ def _least_useful_first(
     def use(record: Instance) -> tuple[int, ...]:
         template, is_ready = template_of(record), record.phase == "Ready"
         serves = is_ready and ready.has_partner(record.role, template.pairing)
-        return serves, is_ready, template.hash in _served_hashes(goal), -record.index
+        has_served = template.hash in _served_hashes(goal)
+        return serves, is_ready, has_served, goal.work.get(record.name, 0), -record.index
 
     return sorted(records, key=use)
 

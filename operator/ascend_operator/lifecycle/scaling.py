@@ -23,7 +23,9 @@ def asked(
     Without either, a role stays as large as it is, and a new one has one instance.
     """
     return {
-        role: controls.replicas_asked(role, scaled.get(role, len(staying(instances, role)) or 1))
+        role: _nearest(
+            _allowed(controls, role), scaled.get(role, len(staying(instances, role)) or 1)
+        )
         for role in ("prefill", "decode")
         if role in roles
     }
@@ -37,8 +39,8 @@ def staying(instances: list[Instance], role: str) -> list[Instance]:
 def wanted(controls: Controls, asked: dict[str, int]) -> dict[str, int]:
     """The count that each role runs, once suspension and the ratio bounds apply to `asked`.
 
-    A ratio bound is met by adding to the role that is short. If the manifest fixes
-    that role, the other one is held back instead.
+    A ratio bound is met by adding to the role that is short. If the manifest allows
+    that role no more, the other one is held back instead.
     """
     if controls.suspend:
         return dict.fromkeys(asked, 0)
@@ -46,17 +48,26 @@ def wanted(controls: Controls, asked: dict[str, int]) -> dict[str, int]:
         return asked
     prefill, decode = asked["prefill"], asked["decode"]
     fewest, most = controls.scaling.min_prefill_per_decode, controls.scaling.max_prefill_per_decode
+    prefills, decodes = _allowed(controls, "prefill"), _allowed(controls, "decode")
     if most is not None and prefill > most * decode + _ROUNDING:
-        if controls.decode_replicas is None:
-            decode = min(MAX_REPLICAS, math.ceil(prefill / most - _ROUNDING))
-        if controls.prefill_replicas is None:
-            prefill = min(prefill, math.floor(most * decode + _ROUNDING))
+        decode = _nearest(decodes, math.ceil(prefill / most - _ROUNDING))
+        prefill = _nearest(prefills, min(prefill, math.floor(most * decode + _ROUNDING)))
     if fewest is not None and prefill < fewest * decode - _ROUNDING:
-        if controls.prefill_replicas is None:
-            prefill = min(MAX_REPLICAS, math.ceil(fewest * decode - _ROUNDING))
-        if controls.decode_replicas is None:
-            decode = min(decode, math.floor(prefill / fewest + _ROUNDING))
+        prefill = _nearest(prefills, math.ceil(fewest * decode - _ROUNDING))
+        decode = _nearest(decodes, min(decode, math.floor(prefill / fewest + _ROUNDING)))
     return {"prefill": prefill, "decode": decode}
+
+
+def _allowed(controls: Controls, role: str) -> tuple[int, int]:
+    """The fewest and the most instances that the manifest allows."""
+    if (fixed := pinned(controls)[role]) is not None:
+        return fixed, fixed
+    bounds = (controls.autoscale or {}).get(role)
+    return (bounds.min, bounds.max) if bounds else (0, MAX_REPLICAS)
+
+
+def _nearest(allowed: tuple[int, int], count: int) -> int:
+    return min(max(count, allowed[0]), allowed[1])
 
 
 def at_start(controls: Controls, roles: Container[str]) -> dict[str, int]:

@@ -24,7 +24,9 @@ from ascend_operator.plan import layout, names
 
 # These change no pod, and take effect in place. Every other field is hashed.
 CONTROL_FIELDS: Final = (
+    "spec.decode.autoscale",
     "spec.decode.replicas",
+    "spec.prefill.autoscale",
     "spec.prefill.replicas",
     "spec.repair",
     "spec.rollout",
@@ -36,7 +38,10 @@ CONTROL_FIELDS: Final = (
 
 def controls(spec: Spec) -> Controls:
     """The values of `CONTROL_FIELDS`, as status keeps them."""
+    roles = {"prefill": spec.prefill, "decode": spec.decode}
+    autoscale = {name: role.autoscale for name, role in roles.items() if role and role.autoscale}
     return Controls(
+        autoscale=autoscale or None,
         prefill_replicas=spec.prefill.replicas if spec.prefill else None,
         decode_replicas=spec.decode.replicas,
         router_replicas=spec.router.replicas,
@@ -80,7 +85,7 @@ def model_files(spec: Spec) -> Object:
 
 def _engine(spec: Spec, role: str, profile: EngineProfile) -> Object:
     engine = spec.engines()[role]
-    found = _non_default(engine, "replicas", "args", "env", "graph_mode", "dbo")
+    found = _non_default(engine, "replicas", "autoscale", "args", "env", "graph_mode", "dbo")
     found["graphMode"] = spec.graph_mode(role)
     found["args"] = args.settings(engine.args, profile)
     found["env"] = {

@@ -11,7 +11,7 @@ from ascend_operator.api.status import AvoidedNode, Controls, Instance
 from ascend_operator.plan import command, names
 from ascend_operator.render import common, engine_pod, guard, model_cache, placement, traits
 from ascend_operator.render.revision import Revision, Template
-from ascend_operator.render.router import sends_key
+from ascend_operator.render.router import scaler_policy, sends_key
 from ascend_runtime import contract
 
 VOLCANO_API: Final = "scheduling.volcano.sh/v1beta1"
@@ -79,13 +79,16 @@ def stored_revision(owner: Owner, revision: Revision, number: int) -> Object:
     )
 
 
-def router(owner: Owner, revision: Revision, site: Site, router_replicas: int) -> list[Object]:
+def router(owner: Owner, revision: Revision, site: Site, controls: Controls) -> list[Object]:
     """The routers' Deployment and all else that a service has once."""
-    found = [owner.adopt(item) for item in revision.router_objects(owner.name, site)]
+    found = revision.router_objects(owner.name, site)
+    if controls.autoscale and site.network_policy:
+        found.append(scaler_policy(owner.name, site))
+    found = list(map(owner.adopt, found))
     for item in found:
         if item["kind"] == "Deployment":
             is_router = item["metadata"]["name"] == names.router(owner.name)
-            item["spec"]["replicas"] = router_replicas if is_router else 1
+            item["spec"]["replicas"] = controls.router_replicas if is_router else 1
             # A new label would replace the KV pool's master too, and so empty the pool.
             if is_router:
                 item["spec"]["template"] = owner.labelled(item["spec"]["template"])
@@ -223,7 +226,7 @@ def everything(
 
     The Secret with the engines' key is left out, since it is random.
     """
-    found = router(owner, revision, site, controls.router_replicas)
+    found = router(owner, revision, site, controls)
     epoch, guarded = 0, sends_key(owner.name, found, site)
     for role, template in revision.templates.items():
         found.append(scalable_role(owner, role, controls.replicas_asked(role)))

@@ -144,6 +144,19 @@ def _network_policies(service: str, site: Site, pool: str) -> list[Object]:
     ]
 
 
+def scaler_policy(service: str, site: Site) -> Object:
+    """Lets the operator read the routers' load."""
+    operator = {
+        "namespaceSelector": {
+            "matchLabels": {"kubernetes.io/metadata.name": site.operator_namespace}
+        },
+        "podSelector": {"matchLabels": {"app.kubernetes.io/name": "ascend-operator"}},
+    }
+    ingress = {"from": [operator], "ports": [{"port": ports.ROUTER_ADMIN}]}
+    routers = {"matchLabels": common.labels(service, "router")}
+    return policy(names.child(service, "scaler"), routers, [ingress])
+
+
 def objects(
     service: str,
     router: Router,

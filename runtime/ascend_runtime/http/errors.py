@@ -6,9 +6,18 @@ from typing import Any
 class RequestError(Exception):
     """Ends a request, with a message for its client. Each dialect gives it its own form."""
 
-    def __init__(self, status: int, code: str, message: str, param: str | None = None) -> None:
+    def __init__(
+        self,
+        status: int,
+        code: str,
+        message: str,
+        param: str | None = None,
+        *,
+        retry_seconds: int = 1,
+    ) -> None:
         super().__init__(message)
         self.status, self.code, self.message, self.param = status, code, message, param
+        self.retry_seconds = retry_seconds
 
     def in_openai_form(self) -> dict[str, Any]:
         kind = "server_error" if self.status >= 500 else "invalid_request_error"

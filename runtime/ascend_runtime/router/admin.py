@@ -1,19 +1,30 @@
-"""The port for probes, Prometheus and draining engine pods."""
+"""The port for probes, Prometheus, the scaler and draining engine pods."""
 
+import math
 from collections.abc import Callable
+from typing import Annotated
 
+import msgspec
 from aiohttp import web
 from aiohttp.typedefs import Handler, Middleware
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 
 from ascend_runtime.guard.key import HEADER, EngineKey
 from ascend_runtime.router.fleet.ranks import Fleet
+from ascend_runtime.router.telemetry.load import LOAD_PATH, LoadMeter
 from ascend_runtime.router.telemetry.metrics import Metrics
 
 _NOT_SYNCED = "The first pod list has not arrived.\n"
 _DRAIN_QUERY = "/instances/{instance}/{epoch}"
-# The kubelet and Prometheus have no key, and neither have the launchers of 0.1.0.
-_OPEN_ROUTES = ("/metrics", "/ready", _DRAIN_QUERY)
+# The kubelet, Prometheus and the operator have no key, and neither have the launchers of 0.1.0.
+_OPEN_ROUTES = ("/metrics", "/ready", LOAD_PATH, _DRAIN_QUERY)
+
+
+class _LoadQuery(msgspec.Struct):
+    since: float = math.inf
+    # While the router has had this many requests, it holds its answer for up to `wait` seconds.
+    arrivals: int = -1
+    wait: Annotated[float, msgspec.Meta(ge=0)] = 0
 
 
 def _has_key(request: web.Request, key: EngineKey | None) -> bool:
@@ -33,7 +44,11 @@ def _require(key: EngineKey | None) -> Middleware:
 
 
 def admin_app(
-    fleet: Fleet, metrics: Metrics, is_stopping: Callable[[], bool], engine_key: EngineKey | None
+    fleet: Fleet,
+    metrics: Metrics,
+    load: LoadMeter,
+    is_stopping: Callable[[], bool],
+    engine_key: EngineKey | None,
 ) -> web.Application:
     """Build the application that answers on the admin port. A new route needs the engines' key."""
 
@@ -56,8 +71,17 @@ def admin_app(
             raise web.HTTPUnauthorized(reason="Not drained")
         return web.json_response({"routable": routable, "requests": requests})
 
+    async def report(request: web.Request) -> web.Response:
+        try:
+            asked = msgspec.convert(dict(request.query), _LoadQuery, strict=False)
+        except msgspec.ValidationError as error:
+            raise web.HTTPBadRequest(text=f"{error}\n") from None
+        await load.wait_for_request(asked.arrivals, asked.wait)
+        return web.json_response(body=msgspec.json.encode(load.report(asked.since)))
+
     app = web.Application(middlewares=[_require(engine_key)])
     app.router.add_get("/metrics", export)
+    app.router.add_get(LOAD_PATH, report)
     app.router.add_get("/ready", ready)
     app.router.add_get(_DRAIN_QUERY, instance)
     return app

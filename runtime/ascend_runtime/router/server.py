@@ -23,6 +23,7 @@ from ascend_runtime.router.fleet.balancer import Balancer
 from ascend_runtime.router.fleet.peers import Peers
 from ascend_runtime.router.fleet.probes import Prober
 from ascend_runtime.router.fleet.ranks import Fleet
+from ascend_runtime.router.fleet.waking import Waking
 from ascend_runtime.router.fleet.watchdog import Watchdog
 from ascend_runtime.router.front.gateway_keys import TrustedGateways
 from ascend_runtime.router.front.handler import RequestHandler
@@ -31,6 +32,7 @@ from ascend_runtime.router.front.media.download import Downloader
 from ascend_runtime.router.front.media.inlining import MediaInliner
 from ascend_runtime.router.settings import Settings
 from ascend_runtime.router.telemetry.access_log import AccessLog
+from ascend_runtime.router.telemetry.load import LoadMeter
 from ascend_runtime.router.telemetry.metrics import Metrics
 
 # Runs forever, and calls its argument with all pods, by uid, at every change.
@@ -66,13 +68,16 @@ async def serve_until(
     balancer, prober = Balancer(fleet), Prober(fleet, engines)
     peers = Peers(settings, fleet, balancer)
     metrics = Metrics(fleet, balancer, peers, {"access": output, "router": standard_error()})
-    backend = Backend(settings, fleet, balancer, engines, prober, metrics)
+    load = LoadMeter(fleet)
+    backend = Backend(settings, fleet, balancer, engines, prober, metrics, load, Waking(fleet))
     downloader = Downloader(settings)
     handler = RequestHandler(backend, keys, MediaInliner(settings, downloader), bulk, access)
     most_clients = settings.max_requests + settings.max_queued + _SPARE_CONNECTIONS
     server = Server(handler.handle, bulk, settings.client_timeout_seconds, most_clients)
     admin = web.AppRunner(
-        admin_app(fleet, metrics, stop.is_set, engine_key), access_log=None, shutdown_timeout=1
+        admin_app(fleet, metrics, load, stop.is_set, engine_key),
+        access_log=None,
+        shutdown_timeout=1,
     )
 
     def see_pods(pods: dict[str, Object]) -> None:

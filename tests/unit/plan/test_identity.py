@@ -17,8 +17,8 @@ SECRET = {"name": "secret", "key": "key"}
 BASE = {
     "accelerator": "A2",
     "model": {"uri": "pvc://models/m", "tokenSecret": SECRET},
-    "prefill": {},
-    "decode": {"dbo": {"enabled": True}},
+    "prefill": {"autoscale": {"max": 64}},
+    "decode": {"autoscale": {"max": 64}, "dbo": {"enabled": True}},
     "ffn": {},
     "router": {"apiKeySecret": SECRET},
 }

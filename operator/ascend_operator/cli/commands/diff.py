@@ -91,6 +91,8 @@ def _changes(
 def _as_written(controls: Object) -> Object:
     for role in ("prefill", "decode", "router"):
         controls[role] = {"replicas": controls.pop(f"{role}Replicas", None)}
+    for role, bounds in controls.pop("autoscale", {}).items():
+        controls[role]["autoscale"] = bounds
     return controls
 
 

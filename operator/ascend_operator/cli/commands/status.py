@@ -78,6 +78,19 @@ def tree(service: Object, pods: list[observed.Pod], steps: dict[tuple[str, int],
     ]
     if status.observed_generation != metadata["generation"]:
         nodes.insert(0, ("The operator has not seen the latest spec yet", []))
+    if scaler := status.autoscaling:
+        starts = (
+            f"{role} {terminal.duration(s)}" for role, s in (scaler.start_seconds or {}).items()
+        )
+        figures = {
+            "load": scaler.load,
+            "capacity": scaler.capacity,
+            "last start": ", ".join(starts),
+            "next": scaler.next_step,
+        }
+        nodes.append(
+            ("autoscale", [(f"{name}: {text}", []) for name, text in figures.items() if text])
+        )
     nodes += [_instance(r, pods, status, steps.get((r.name, r.epoch))) for r in status.instances]
     others = {"router": "router", "KV pool": kv_pool.ROLE, "model inspection and download": ""}
     for title, role in others.items():

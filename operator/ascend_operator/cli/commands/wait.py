@@ -45,7 +45,7 @@ def _pending(service: Object, found: Status, pods: list[observed.Pod]) -> str | 
     for condition in filter(None, (progressing, ready, rolled_out)):
         if condition.reason in ("Starting", "RollingOut"):
             return condition.message
-        if condition.reason not in ("Complete", "Canary", "Serving"):
+        if condition.reason not in ("Complete", "Canary", "Serving", "Asleep"):
             raise CommandError(
                 f"{name} does not serve its latest spec ({condition.reason}): {condition.message}\n"
                 f"See: aisctl status {name}"

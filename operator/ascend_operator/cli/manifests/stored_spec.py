@@ -89,8 +89,14 @@ def with_controls(spec: Object, controls: Controls) -> Object:
         replicas = given.pop(f"{part}Replicas", None)
         if replicas is not None and (part in spec or part == "router"):
             spec[part] = {"replicas": replicas} | spec.get(part, {})
+    for role, bounds in given.pop("autoscale", {}).items():
+        if role in spec:
+            spec[role] = {"autoscale": bounds} | spec[role]
     if "prefill" not in spec:
-        given.pop("scaling", None)
+        for ratio in ("minPrefillPerDecode", "maxPrefillPerDecode"):
+            given.get("scaling", {}).pop(ratio, None)
+        if not given.get("scaling"):
+            given.pop("scaling", None)
     return spec | given
 
 

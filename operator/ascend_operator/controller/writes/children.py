@@ -121,6 +121,14 @@ class ChildWriter:
                 live = await self._api.read(address)
                 await self._api.amend(live, {"annotations": traits.annotations_of(live)})
 
+    async def annotate(self, owner: Owner, pod: str, annotations: Object) -> None:
+        """Set annotations of a pod, which does not restart it."""
+        address = "Pod", owner.namespace, pod
+        if self._api.cache.begin_write(address, names.digest(annotations)):
+            with self._api.attempt(address):
+                change = {"metadata": {"annotations": annotations}}
+                await self._api.write("PATCH", path_at(address), change, MERGE_PATCH)
+
     async def delete(
         self, owner: Owner, kind: str, name: str, uid: str, grace: int | None = None
     ) -> bool:

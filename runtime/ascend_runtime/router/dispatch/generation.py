@@ -2,6 +2,7 @@
 
 import logging
 import secrets
+import time
 from contextlib import closing
 from functools import partial
 
@@ -34,6 +35,7 @@ class Generation:
     ) -> None:
         self._response, self._inference, self._sink = response, inference, sink
         self._retries = Retries(backend, response)
+        self._load = backend.load
         self._transcript: Transcript | None = None
         self._sink_changes_nothing = (
             sink == response.send_chunks and not response.dialect.translates
@@ -44,6 +46,7 @@ class Generation:
         # Of the current submission.
         self._unsent: list[Object] = []
         self._awaited: tuple[Claim | None, Claim] | None = None
+        self._sent_at = self._decoding_since = 0.0
 
     @property
     def usage(self) -> Object:
@@ -57,7 +60,11 @@ class Generation:
 
     async def run(self) -> Object | None:
         """Returns the answer, unless it was streamed."""
-        return await self._retries.run(self._submit)
+        try:
+            return await self._retries.run(self._submit)
+        finally:
+            if self._decoding_since:
+                self._load.answer(self._decoding_since, self.usage)
 
     async def _submit(self) -> Object | None:
         retries, inference = self._retries, self._inference
@@ -99,6 +106,7 @@ class Generation:
         self, request: Inference, prefill: Claim | None, decode: Claim
     ) -> Object | None:
         retries = self._retries
+        self._sent_at = time.time()
         if retries.must_miss_cache:
             request = request.changed({"cache_salt": secrets.token_hex(16)})
         if prefill:
@@ -109,7 +117,9 @@ class Generation:
                 self._prefill_usage = answer.get("usage") or {}
             # It may echo the prompt, and this frame lives as long as the stream.
             del answer
+            self._load.prompt(prefill.rank, self._sent_at, prefill.owed)
             prefill.prompt_is_computed()
+            self._sent_at = time.time()
             if not request.streamed:
                 self._response.leave_queue()
             reply = await retries.call_decode(decode, request.path, request.body(transfer))
@@ -125,6 +135,7 @@ class Generation:
                     plain.flush()
                 return None
             answer = await self._response.read_answer(reply, parse_for_relay)
+        self._decoding_since = self._sent_at
         self._note_usage(answer)
         return answer
 
@@ -158,6 +169,9 @@ class Generation:
         if self._awaited:
             (prefill, decode), self._awaited = self._awaited, None
             self._retries.has_output = True
+            self._decoding_since = self._decoding_since or time.time()
+            if decode.rank.pairing is None:
+                self._load.prompt(decode.rank, self._sent_at, decode.owed)
             decode.prompt_is_computed()
             decode.follow(lambda: transcript.tokens)
             if prefill:

@@ -1,5 +1,6 @@
 """Requests that one rank answers by itself: model lists, tokenising, pooling and audio."""
 
+import time
 from collections.abc import Sequence
 from contextlib import closing
 
@@ -34,7 +35,7 @@ class OneRankCall:
             body,
             content_type,
         )
-        self._partial = b""
+        self._load, self._partial = backend.load, b""
 
     async def run(self, computes: str | None = None, generates: bool = False) -> None:
         """`computes` names the work, if the engine runs its model for it."""
@@ -45,9 +46,13 @@ class OneRankCall:
                 claim = retries.claim_alone(computes, only_prompts=not generates)
             else:
                 claim = retries.claim_any()
+            sent_at = time.time()
             reply = await retries.call(claim.rank, self._path, self._body, self._content_type)
             with closing(reply):
                 await self._pass_on(reply)
+            if computes:
+                tokens = self._response.record.usage.get("prompt_tokens") or claim.owed
+                self._load.prompt(claim.rank, sent_at, tokens)
 
         await self._retries.run(submit)
 

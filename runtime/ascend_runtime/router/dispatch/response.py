@@ -22,10 +22,12 @@ _EVENTS = (
     b"Content-Type: text/event-stream; charset=utf-8\r\n"
     b"Cache-Control: no-cache\r\nX-Accel-Buffering: no\r\n"
 )
-_ERROR_HEADERS = {
-    401: b"WWW-Authenticate: Bearer\r\n",
-    **dict.fromkeys((429, 502, 503), b"Retry-After: 1\r\n"),
-}
+
+
+def _header_for(error: RequestError) -> bytes:
+    if error.status in (429, 502, 503):
+        return b"Retry-After: %d\r\n" % error.retry_seconds
+    return b"WWW-Authenticate: Bearer\r\n" if error.status == 401 else b""
 
 
 class Sink(Protocol):
@@ -116,7 +118,7 @@ class Response:
         if self.dialect.reports_in_stream(error):
             events = self.dialect.error_event(error)
             return self.request.stream(self._headers + _EVENTS, events, last=True)
-        headers = self._headers + _JSON + _ERROR_HEADERS.get(error.status, b"")
+        headers = self._headers + _JSON + _header_for(error)
         self.request.respond(error.status, headers, orjson.dumps(self.dialect.error(error)))
 
     def record_pace(self, choices: int) -> None:

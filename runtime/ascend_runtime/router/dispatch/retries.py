@@ -16,9 +16,11 @@ from ascend_runtime.router.errors import EngineRefusalError, RecomputeRequestedE
 from ascend_runtime.router.fleet.balancer import Balancer, Claim, suspect
 from ascend_runtime.router.fleet.probes import Prober
 from ascend_runtime.router.fleet.ranks import Fleet, Rank
+from ascend_runtime.router.fleet.waking import Waking
 from ascend_runtime.router.protocol.answers import failure_of
 from ascend_runtime.router.protocol.prefix import NO_PREFIX, Prefix
 from ascend_runtime.router.settings import Settings, limit_field
+from ascend_runtime.router.telemetry.load import LoadMeter
 from ascend_runtime.router.telemetry.metrics import Metrics
 
 _Result = TypeVar("_Result")
@@ -39,6 +41,8 @@ class Backend:
     engines: HttpClient
     prober: Prober
     metrics: Metrics
+    load: LoadMeter
+    waking: Waking
 
 
 class _NoEngineError(Exception):
@@ -57,7 +61,11 @@ class Retries:
         self._failed: list[Rank] = []
         self._claims: list[Claim] = []
         self._attempts = self._moves = self._recomputes = 0
-        self._may_wait = backend.settings.queue_seconds - response.record.queue_seconds
+        waking = backend.waking
+        self._most_wait = backend.settings.queue_seconds or (
+            waking.wait_seconds if waking.is_asleep else 0
+        )
+        self._may_wait = self._most_wait - response.record.queue_seconds
         self._calling: Rank
 
     async def run(self, submit: Callable[[], Awaitable[_Result]]) -> _Result:
@@ -194,7 +202,7 @@ class Retries:
             self._moves += 1
             self._record.moves += 1
             self._backend.metrics.moves.inc()
-            self._attempts, self._may_wait = 0, settings.queue_seconds
+            self._attempts, self._may_wait = 0, self._most_wait
             return 0
         self._attempts += 1
         if self._attempts >= settings.attempts:
@@ -220,7 +228,7 @@ class Retries:
         waited = time.monotonic() - began
         self._may_wait -= waited
         self._record.queue_seconds = max(
-            self._record.queue_seconds, self._backend.settings.queue_seconds - self._may_wait
+            self._record.queue_seconds, self._most_wait - self._may_wait
         )
 
     def _engine_failed(self, error: CallError, setting: str) -> RequestError:

@@ -91,6 +91,21 @@ class RequestHandler:
             status, code = (405, "method_not_allowed") if route else (404, "unknown_route")
             raise RequestError(status, code, f"This service answers only {LISTING}.")
         self._keys.check(request.headers)
+        waking = self._backend.waking
+        if route.method == b"GET":
+            if waking.is_asleep:
+                return response.send_answer(waking.models())
+            return await self._run(route, response)
+        with self._backend.load:
+            try:
+                await self._run(route, response)
+            except RequestError as error:
+                if error.status in (429, 503) and waking.is_asleep:
+                    raise waking.refusal() from None
+                raise
+
+    async def _run(self, route: Route, response: Response) -> None:
+        request = response.request
         if request.headers.get(b"content-encoding", b"identity") != b"identity":
             message = "Send the body uncompressed, without a Content-Encoding header."
             raise RequestError(415, "unsupported_encoding", message)
