@@ -199,8 +199,26 @@ def test_a_quota_on_limits_admits_every_pod_and_container(cluster):
     remove(cluster, "limited")
 
 
+def test_with_no_values_experts_stay_in_one_superpod_and_their_faults_are_seen(cluster):
+    cluster.install(replicas=1)
+    cluster.kubectl("cordon", "a3-1", "a3-2", "a3-3")
+    cluster.apply(manifest("plain", TWO_NODES))
+    cluster.wait("plain", "Ready", "Unschedulable")
+    cluster.kubectl("uncordon", "a3-2", "a3-3")
+    until(lambda: "pod affinity" in json.dumps(cluster.pods("plain")))
+    cluster.kubectl("uncordon", "a3-1")
+    cluster.settle("plain", may_fail=False)
+    assert superpods_of(cluster, "plain") == ["0", "0"]
+    # Without Volcano, the device plugin does not say which devices a pod holds.
+    assert "AscendReal" not in json.dumps(cluster.pods("plain"))
+    cluster.kubectl("annotate", "node", "a3-0", f"{FAULTS_ANNOTATION}=3=SeparateNPU")
+    failure = until(lambda: cluster.instances("plain")["decode-0"].get("lastFailure"))
+    assert "Ascend910-3" in failure
+    cluster.kubectl("annotate", "node", "a3-0", f"{FAULTS_ANNOTATION}-")
+    remove(cluster, "plain")
+
+
 def test_doctor_fails_an_install_that_leaves_volcano_out(cluster):
-    cluster.install(replicas=0)
     result = cluster.aisctl("doctor")
     assert result.returncode == 1
     assert "Pool a2 of the installed operator does not use Volcano" in result.stderr

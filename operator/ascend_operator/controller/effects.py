@@ -224,8 +224,13 @@ class Effects:
                 self.refused[record.name] = cause
                 continue
             template = self.service.revisions[record.revision].templates[record.role]
+            items = objects.instance(owner, template, record, site, guarded=guarded)
+            if not await self.lookups.keep_in_one_superpod(items):
+                message = "The nodes cannot be listed, so its superpod cannot be chosen."
+                self.refused[record.name] = Cause("PodBlocked", message)
+                continue
             try:
-                for item in objects.instance(owner, template, record, site, guarded=guarded):
+                for item in items:
                     if self.service.child_for(item) is None:
                         await self._create(item)
             except RefusedError as error:
