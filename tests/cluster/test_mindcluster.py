@@ -197,6 +197,7 @@ def test_a_quota_on_limits_admits_every_pod_and_container(cluster):
     assert engine["spec"]["initContainers"]
     assert engine["spec"]["containers"][0]["resources"]["limits"]["cpu"] == "8"
     remove(cluster, "limited")
+    cluster.kubectl("delete", "quota", "team")
 
 
 def test_with_no_values_experts_stay_in_one_superpod_and_their_faults_are_seen(cluster):
