@@ -9,6 +9,7 @@ import pytest
 import torch
 import torch_npu
 
+from ascend_runtime import pins
 from ascend_sandbox.npu import schemas
 from ascend_sandbox.npu.operators import registry
 from ascend_sandbox.npu.triton_shortcuts import SHORTCUTS
@@ -19,7 +20,7 @@ X = torch.ones(2, 4)
 
 def test_operators_have_the_schemas_of_the_pinned_wheel():
     known = schemas.load()
-    assert known.torch_npu_version == torch_npu.__version__ == "2.10.0.post4"
+    assert known.torch_npu_version == torch_npu.__version__ == pins.TORCH_NPU
     assert len(known.namespaces["npu"]) > 300
     with pytest.raises(RuntimeError, match="num_heads"):
         torch_npu.npu_fused_infer_attention_score_v2(X, X, X, num_heads=1)
@@ -127,3 +128,15 @@ def test_shortcuts_equal_the_kernels_that_they_replace(kernel):
         return set(taken)
 
     assert run_members(both) == [{True}]
+
+
+def test_a_triton_kernel_computes_in_bfloat16():
+    def is_right():
+        from vllm_ascend.ops.triton.muls_add import muls_add_triton
+        from vllm_ascend.ops.triton.triton_utils import init_device_properties_triton
+
+        init_device_properties_triton()
+        x, y = torch.randn(2, 3, 64, dtype=torch.bfloat16, device="npu")
+        return torch.equal(muls_add_triton(x, y, 2.5), x * 2.5 + y)
+
+    assert run_members(is_right) == [True]

@@ -38,7 +38,7 @@ def kv_consumer():
         "enable_expert_parallel": True,
         "additional_config": {"mlapo_keep_prefill_weights": True},
         "kv_transfer_config": KVTransferConfig(
-            kv_connector="MooncakeConnectorV1",
+            kv_connector="MooncakeConnectorV2",
             kv_role="kv_consumer",
             kv_port=next(ports),
             kv_connector_extra_config=sizes,
@@ -70,7 +70,7 @@ def serving(drafts, connector, engine=None, **options):
         dtype="bfloat16",
         chip="A3",
         connector=connector,
-        graphs=tuple(requests * (1 + drafts) for requests in (1, 2, 4)),
+        graphs=(1, 2, 4),
         engine=arguments | (engine or {}),
         ffn_flags=("--quantization=ascend",),
         **options,

@@ -14,8 +14,8 @@ import anthropic
 import pytest
 import uvloop
 from prometheus_client.parser import text_string_to_metric_families
+from vllm.entrypoints.common.cli_args import make_arg_parser
 from vllm.entrypoints.launchers.api_server.entry import run_server
-from vllm.entrypoints.launchers.cli_args import make_arg_parser
 from vllm.utils.argparse_utils import FlexibleArgumentParser
 
 from tests.engine.instance import Processes, ports
@@ -39,7 +39,7 @@ def serve(flags):
 def engine_flags(model, port, kv_role):
     one_rank = {"dp_size": 1, "tp_size": 1}
     transfer = {
-        "kv_connector": "MooncakeConnectorV1",
+        "kv_connector": "MooncakeConnectorV2",
         "kv_role": kv_role,
         "kv_port": port + 10,
         "kv_connector_extra_config": {"prefill": one_rank, "decode": one_rank},

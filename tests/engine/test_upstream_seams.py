@@ -8,6 +8,7 @@ import pkgutil
 import re
 import threading
 from types import SimpleNamespace
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -22,6 +23,7 @@ from tests.engine.workloads import Workloads
 from tests.support import models
 
 MODEL = models.folder() / "qwen3-moe"
+OUR_SCHEDULE = "dispatch-combine-overlap"
 
 
 def test_every_patch_has_a_test():
@@ -40,7 +42,7 @@ def test_micro_batch_index():
     from vllm_ascend.worker.v2.model_states.default import AscendModelState
 
     with pytest.raises(AssertionError, match="DBO is not supported"):
-        AscendModelState.prepare_attn(*[None] * 7, ubatch_idx=1)
+        AscendModelState.prepare_attn(Mock(), *[None] * 6, ubatch_idx=1)
 
 
 def test_sm_control():
@@ -56,6 +58,7 @@ def test_step_dispatch():
     asked = SimpleNamespace(
         use_ubatching=True,
         enable_dbo=True,
+        dbo_schedule=OUR_SCHEDULE,
         dbo_decode_token_threshold=2,
         dbo_prefill_token_threshold=2,
     )
@@ -78,10 +81,12 @@ def upstream_runner():
 
     runner = UBatchRunner.__new__(UBatchRunner)
     runner.parallel_config = SimpleNamespace(
-        data_parallel_size=2, data_parallel_rank=0, is_moe_model=True
+        data_parallel_size=2, data_parallel_rank=0, is_moe_model=True, dbo_schedule=OUR_SCHEDULE
     )
     compilation = SimpleNamespace(fast_moe_cold_start=False, static_forward_context={})
-    runner.vllm_config = SimpleNamespace(compilation_config=compilation)
+    runner.vllm_config = SimpleNamespace(
+        compilation_config=compilation, model_config=SimpleNamespace(dtype=torch.float32)
+    )
     slices = [SimpleNamespace(num_tokens=1, token_slice=slice(n, n + 1)) for n in range(2)]
     return runner, slices, runner._make_forward_contexts(slices, [{}, {}], [{}, {}], [None, None])
 
@@ -133,6 +138,7 @@ def test_skipped_modules():
         "vllm_config",
         "prefix",
         "is_fused_checkpoint_transposed",
+        "mrope_positions_factor",
     ]
 
 
@@ -158,7 +164,7 @@ def test_remote_mlp():
 def test_runner_parts():
     from vllm.v1.worker.gpu.ubatch_utils import maybe_build_ubatch_runner
 
-    one_rank = SimpleNamespace(use_ubatching=True, data_parallel_size=1)
+    one_rank = SimpleNamespace(use_ubatching=True, data_parallel_size=1, dbo_schedule=OUR_SCHEDULE)
     assert maybe_build_ubatch_runner(SimpleNamespace(parallel_config=one_rank), *[None] * 5) is None
 
 
@@ -168,6 +174,19 @@ def test_capture_passes():
     # A new call of one of its own methods may be the hook.
     called = re.findall(r"self\.(\w+)\(", inspect.getsource(CudaGraphManager.capture))
     assert called == ["_warmup_for_capture", "_capture_stream"]
+
+
+def test_current_stream():
+    from vllm.utils.torch_utils import current_stream
+    from vllm_ascend.worker.v2.utils import torch_cuda_wrapper
+
+    def is_stale():
+        with torch_cuda_wrapper():
+            first = current_stream()
+            torch.cuda.set_stream(torch.npu.Stream())
+            return current_stream() is first
+
+    assert run_members(is_stale) == [True]
 
 
 def test_blas_handle():

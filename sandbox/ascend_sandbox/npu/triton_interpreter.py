@@ -77,6 +77,20 @@ def _adapt(triton: ModuleType) -> None:
             interpreter.TensorHandle(result.data, tl.int1) if result.data.dtype == bool else result
         )
 
+    # The interpreter holds bfloat16 as its bits, and would compute with those as integers.
+    def widen_bfloat16(operate: Any, _builder: Any, args: Any, kwargs: Any) -> Any:
+        *operands, operation = args
+        if operands[0].dtype.scalar != tl.bfloat16:
+            return operate(*args, **kwargs)
+        wide = [(each.data.astype("uint32") << 16).view("float32") for each in operands]
+        result = operation(*wide)
+        if result.dtype == bool:
+            return interpreter.TensorHandle(result, tl.int1)
+        bits = result.view("uint32")
+        nearest_even = (bits + 0x7FFF + (bits >> 16 & 1)) >> 16
+        return interpreter.TensorHandle(nearest_even.astype("uint16"), tl.bfloat16)
+
+    wrapt.wrap_function_wrapper(interpreter, "InterpreterBuilder.binary_op", widen_bfloat16)
     wrapt.wrap_function_wrapper(interpreter, "InterpreterBuilder.binary_op", label_comparisons)
     wrapt.wrap_function_wrapper(interpreter, "GridExecutor.__call__", _launch)
 
