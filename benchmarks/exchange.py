@@ -117,8 +117,6 @@ def _attention() -> list[tuple[float, float]]:
 class _Echo:
     """Layers that compute nothing. After each of our rounds it serves a bare one."""
 
-    is_capturable = False
-
     def __init__(self, groups: list[Any]) -> None:
         self._groups, self._steps, self._contexts = groups, 0, [_context(), _context()]
 

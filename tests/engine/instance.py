@@ -322,9 +322,11 @@ class Instance(Processes):
             tensor_parallel_size=layout.tensor,
             **_graph_arguments(layout),
         )
+        # As pods do, each FFN rank has its own address. So A2s use RoCE, and A3s their superpod.
+        own = [variables | {"HCCL_IF_IP": f"127.0.0.{2 + rank}"} for rank in range(layout.ffn)]
         with on_chip(layout.chip):
             self.ffn = [
-                self.fork(f"ffn-{rank}", variables, ffn_main, self._ffn_flags(rank))
+                self.fork(f"ffn-{rank}", own[rank], ffn_main, self._ffn_flags(rank))
                 for rank in range(layout.ffn)
             ]
             self.start_engine(arguments | layout.engine, variables)

@@ -27,21 +27,18 @@ def settings_for(connector="P2P", timeout=30):
 class Doubling:
     """Layers that double their rows. `on_step` is called as each eager step or capture begins."""
 
-    is_capturable: bool = True
     on_step: object = None
 
     def prepare(self, _rows_per_stage):
         if self.on_step:
             self.on_step()
-        return SimpleNamespace(
-            is_capturable=self.is_capturable, compute=lambda _layer, _stage, rows: rows * 2
-        )
+        return SimpleNamespace(compute=lambda _layer, _stage, rows: rows * 2)
 
 
-def serve_ffn(settings, layers=None, on_failure=fatal.end_process):
+def serve_ffn(settings, layers=None, on_failure=fatal.end_process, graph_rows=None):
     session = FfnSession(settings, HELLO, on_failure)
     session.handshake()
-    session.open(ROWS)
+    session.open(ROWS, graph_rows)
     session.serve(layers or Doubling())
     session.close()
     return session.metrics

@@ -7,7 +7,7 @@ from ascend_runtime.afd import connector
 from ascend_sandbox.npu import races
 from ascend_sandbox.npu.settings import CHIP_VARIABLE
 from tests.engine.instance import ports
-from tests.engine.stars import run_members
+from tests.engine.stars import LINKS, run_members
 
 ROWS = connector.Rows(3, 64, torch.float32, torch.device("npu:0"))
 COUNTS = ((3, 1), (2, 4))
@@ -34,7 +34,7 @@ def attention_step(link, receive):
     link.join()
 
 
-def checked_members(name, *, receiving_stream):
+def checked_members(name, fabric="HCCS", *, receiving_stream):
     """Each member's races and launches over two eager transactions and two replayed ones."""
     port = next(ports)
 
@@ -62,18 +62,25 @@ def checked_members(name, *, receiving_stream):
     outcomes = run_members(
         *(lambda number=number: member(number) for number in range(3)),
         variables={CHIP_VARIABLE: "A3"},
+        fabric=fabric,
     )
     assert not [each for each in outcomes if isinstance(each, Exception)]
     return outcomes
 
 
-@pytest.mark.parametrize("name", connector.CLASSES)
-def test_no_race_in_eager_or_replayed_transactions(name):
+@pytest.mark.parametrize(("name", "fabric"), LINKS)
+def test_no_race_in_eager_or_replayed_transactions(name, fabric):
     for peers, (found, launches) in zip(
-        (2, 1, 1), checked_members(name, receiving_stream=None), strict=True
+        (2, 1, 1), checked_members(name, fabric, receiving_stream=None), strict=True
     ):
         assert found == []
         assert launches[TRANSFERS[name]] == 4 * ROWS.layers * connector.STAGES * peers
+
+
+def test_an_ffns_receives_in_the_order_of_a_capture_are_no_race(monkeypatch):
+    """The emulator replays on one stream, so a graph's own streams show only in an eager step."""
+    monkeypatch.setattr(torch.npu, "is_current_stream_capturing", lambda: True)
+    assert [found for found, _ in checked_members("P2P", receiving_stream=None)] == [[]] * 3
 
 
 @pytest.mark.parametrize("name", connector.CLASSES)

@@ -14,7 +14,7 @@ import torch_npu
 from ascend_sandbox.npu import races, settings
 from ascend_sandbox.npu.streams import GraphError
 from tests.engine.instance import Processes, ports
-from tests.engine.stars import run_members
+from tests.engine.stars import FABRICS, run_members
 
 npu = torch.npu
 
@@ -133,6 +133,71 @@ def test_captured_transfers_travel_at_each_replay_and_the_watchdog_skips_them():
     assert run_members(*members(work, timeout=3)) == [[(11, 21), (21, 41)], [(10, 21), (20, 41)]]
 
 
+def captured(operation):
+    graph = npu.NPUGraph()
+    with npu.graph(graph):
+        operation()
+    return graph
+
+
+def one_way(rank, group):
+    (dist.recv if rank else dist.send)(LASTING, 1 - rank, group)
+
+
+def summed(_rank, group):
+    dist.all_reduce(LASTING, group=group)
+
+
+LASTING = rows(1.0)
+
+
+@pytest.mark.parametrize(("fabric", "together"), [("HCCS", 0), ("HCCS", 1), ("RoCE", 1)])
+@pytest.mark.parametrize("operation", [one_way, summed])
+def test_a_capture_blocks_for_its_peer_once_over_hccs_and_always_over_roce(
+    operation, fabric, together
+):
+    def work(rank, group):
+        operation(rank, group)
+        for _ in range(together):
+            captured(lambda: operation(rank, group)).replay()
+        if rank == 0:
+            os.environ["HCCL_CONNECT_TIMEOUT"] = "1"
+            try:
+                captured(lambda: operation(rank, group))
+            except RuntimeError as error:
+                return str(error)
+        return "captured"
+
+    alone = run_members(*members(work), fabric=fabric)[0]
+    assert ("blocks until" in alone) == (fabric == "RoCE" or not together), alone
+
+
+@pytest.mark.parametrize(
+    ("operation", "fabric", "other"),
+    [
+        *((one_way, fabric, "eager") for fabric in FABRICS),
+        (one_way, "RoCE", "second graph"),
+        (summed, "RoCE", "eager"),
+    ],
+)
+def test_a_replay_meets_only_what_was_captured_with_it(operation, fabric, other):
+    def work(rank, group):
+        operation(rank, group)
+        first, second = (captured(lambda: operation(rank, group)) for _ in range(2))
+        first.replay()
+        os.environ["HCCL_EXEC_TIMEOUT"] = "1"
+        with pytest.raises(RuntimeError, match=r"Timed out|Connection (closed|reset)"):
+            if rank == 0:
+                first.replay()
+            elif other == "eager":
+                operation(rank, group)
+            else:
+                second.replay()
+
+    unwatched = [{"HCCL_ASYNC_ERROR_HANDLING": "0"}] * 2
+    assert run_members(*members(work, 3, unwatched), fabric=fabric) == [None, None]
+
+
 def communicator(rank, group):
     return group._get_backend(torch.device("npu")).get_hccl_comm_name(rank)
 
@@ -221,6 +286,11 @@ def test_mc2_refuses_what_its_kernel_does():
         through_experts(rank, group, *batch(11, 7168))
         assert "needs an HCCL_BUFFSIZE of 3, and has 2" in refusal(12, 7168)
         assert "needs an HCCL_BUFFSIZE of 3" in refusal(1, 7168, global_bs=24)
+        # An A2 takes 4 MiB, and 4 bytes a value at 2 experts for each of 2 ranks: 114,688 a row.
+        os.environ.update({settings.CHIP_VARIABLE: "A2", "HCCL_BUFFSIZE": "5"})
+        through_experts(rank, group, *batch(9, 7168))
+        assert "needs an HCCL_BUFFSIZE of 6, and has 5" in refusal(10, 7168)
+        assert "takes 1 to 256 rows, not 257" in refusal(257)
 
     assert run_members(*members(work)) == [None, None]
 

@@ -1,7 +1,7 @@
 """The FFN follows its peers' announcements and checks them, with no model on either side."""
 
-import logging
 from dataclasses import replace
+from functools import partial
 from types import SimpleNamespace
 from unittest.mock import patch
 
@@ -11,16 +11,17 @@ from vllm.config import CUDAGraphMode
 
 from ascend_runtime.afd import connector, engine_config
 from ascend_runtime.afd.attention_session import _connect
+from ascend_runtime.afd.ffn_session import FfnSession
 from ascend_runtime.afd.messages import Stage, Step
 from ascend_runtime.afd.settings import AfdError
 from ascend_runtime.compat import process_group
 from ascend_sandbox.npu.settings import CHIP_VARIABLE
 from tests.engine.instance import Processes, assert_ends
-from tests.engine.sessions import HELLO, STAGE, Attention, Doubling, serve_ffn, settings_for
-from tests.engine.stars import run_members
+from tests.engine.sessions import HELLO, ROWS, STAGE, Attention, Doubling, serve_ffn, settings_for
+from tests.engine.stars import LINKS, run_members
 
 
-def outcomes(act, hello=HELLO, link="P2P", ffn=serve_ffn):
+def outcomes(act, hello=HELLO, link="P2P", ffn=serve_ffn, fabric="HCCS"):
     settings = settings_for(link)
 
     def attention():
@@ -34,7 +35,10 @@ def outcomes(act, hello=HELLO, link="P2P", ffn=serve_ffn):
         return result
 
     return run_members(
-        lambda: ffn(settings, on_failure=print), attention, variables={CHIP_VARIABLE: "A3"}
+        lambda: ffn(settings, on_failure=print),
+        attention,
+        variables={CHIP_VARIABLE: "A3"},
+        fabric=fabric,
     )
 
 
@@ -48,24 +52,56 @@ def replays_among_eager_steps(side):
     return answers
 
 
-@pytest.mark.parametrize("link", connector.CLASSES)
-def test_the_ffn_follows_each_steps_mode(link):
-    ffn, answers = outcomes(replays_among_eager_steps, link=link)
+@pytest.mark.parametrize(("link", "fabric"), LINKS)
+def test_the_ffn_follows_each_steps_mode(link, fabric):
+    ffn, answers = outcomes(replays_among_eager_steps, link=link, fabric=fabric)
     assert answers == [4, 8, 12, 16]
     assert (ffn.split_steps, ffn.split_replays, ffn.unsplit_replays) == (3, 2, 1)
     assert ffn.layer_calls == 14
 
 
-def test_an_ffn_that_cannot_capture_says_so_and_answers_replays_eagerly():
-    def ffn(settings, on_failure):
-        with patch.object(logging.Logger, "warning") as warning:
-            metrics = serve_ffn(settings, Doubling(is_capturable=False), on_failure)
-        return metrics, warning.call_args.args[0]
+def test_attention_learns_which_steps_the_ffn_can_capture():
+    def act(side):
+        sizes = [(3,), (4,), (3, 3), (3, 4)]
+        return [side.session.can_capture([Stage(n, n, (n,)) for n in size]) for size in sizes]
 
-    (metrics, warning), answers = outcomes(replays_among_eager_steps, ffn=ffn)
-    assert answers == [4, 8, 12, 16]
-    assert (metrics.split_steps, metrics.split_replays, metrics.unsplit_replays) == (3, 0, 0)
-    assert "runs them eagerly" in warning
+    assert outcomes(act, ffn=partial(serve_ffn, graph_rows=3))[1] == [True, False, True, False]
+
+
+def test_two_sizes_with_equal_rows_each_get_a_graph_on_the_ffn():
+    """Each of two tensor ranks sends three rows for five tokens, and for six."""
+    settings = replace(settings_for(), attention_ranks=2)
+
+    def ffn():
+        session = FfnSession(settings, replace(HELLO, row_limit=16), print)
+        session.handshake()
+        session.open(ROWS)
+        session.serve(Doubling())
+        return session.metrics.unsplit_replays
+
+    def attention(rank):
+        side = Attention(settings, replace(HELLO, rank=rank, tensor_ranks=2), print)
+        session, graphs, answers = side.session, {}, []
+        hidden = torch.ones(6, ROWS.width, device=ROWS.device)
+        for mode, tokens in [("capture", 6), ("capture", 5), ("replay", 6), ("replay", 5)]:
+            session.begin((Stage(tokens, tokens, (tokens,)),), mode)
+            if mode == "capture":
+                graphs[tokens] = torch.npu.NPUGraph()
+                with torch.npu.graph(graphs[tokens]):
+                    for _ in range(ROWS.layers):
+                        answer = session.exchange(0, hidden[:tokens], lambda: None)
+            else:
+                graphs[tokens].replay()
+                answers.append(answer[:, 0].tolist())
+            session.finish()
+        side.close()
+        return answers
+
+    assert run_members(ffn, partial(attention, 0), partial(attention, 1), fabric="RoCE") == [
+        2,
+        [[2, 2, 2], [2, 2, 2]],
+        [[2, 2, 2], [2, 2, 0]],
+    ]
 
 
 def test_the_ffn_resets_its_graphs_before_it_leaves_their_groups():
@@ -78,7 +114,7 @@ def test_the_ffn_resets_its_graphs_before_it_leaves_their_groups():
             serve_ffn(settings, on_failure=on_failure)
         return calls
 
-    assert outcomes(replays_among_eager_steps, ffn=ffn)[0] == ["reset"] * 2 + ["leave"] * 2
+    assert outcomes(replays_among_eager_steps, ffn=ffn)[0] == ["reset"] * 4 + ["leave"] * 2
 
 
 @pytest.mark.parametrize("link", connector.CLASSES)

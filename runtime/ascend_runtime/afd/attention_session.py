@@ -45,6 +45,7 @@ class AttentionSession:
         self._shares: list[slice | None] = []
         self._layers_sent: list[int] = []
         self._began = 0.0
+        self._graph_rows: int | None = None
 
     def handshake(self) -> None:
         """Connect to the FFN rank, and fail unless both sides have the same settings."""
@@ -73,8 +74,16 @@ class AttentionSession:
         )
         with self.control.reporting():
             self._ffn.send(Loaded())
-            self.control.receive(self._ffn)
+            answer = self.control.receive(self._ffn)
+            if not isinstance(answer, Loaded):
+                raise AfdError(f"{self._ffn.name} stopped before it had loaded its weights")
+            self._graph_rows = answer.graph_rows
             self._connector = self._connector_class(ffn_group, rows)
+
+    def can_capture(self, stages: tuple[Stage, ...]) -> bool:
+        """Whether the FFN can capture such a step, without which HCCL lets no peer capture it."""
+        rows = max(stage.rows_per_rank(self._hello.tensor_ranks) for stage in stages)
+        return self._graph_rows is None or rows <= self._graph_rows
 
     def end_start_up(self) -> None:
         """Hold both sides to the deadline from now on."""

@@ -61,6 +61,7 @@ class Connector(ABC):
     No method waits for the device. `send`, `receive` and `join` may be captured in a graph,
     whose replay takes their place in a later transaction with the same counts. So their
     buffers last as long as the connector, and they read the transaction from the device.
+    Both sides capture together, and a replay meets only the graphs that were captured with it.
     """
 
     def __init__(self, ffn_group: FfnGroup, rows: Rows) -> None:

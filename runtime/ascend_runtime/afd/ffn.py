@@ -73,7 +73,8 @@ def run(argv: list[str]) -> int:
         with rank.control.reporting():
             layers = FfnLayers(config, rank.metrics)
             layers.warm_up()
-        rank.open(engine_config.rows(config, len(layers.mlps), layers.device))
+            graph_rows = layers.most_rows_in_a_graph()
+        rank.open(engine_config.rows(config, len(layers.mlps), layers.device), graph_rows)
         layers.bind_cpus()
         with torch.inference_mode():
             rank.serve(layers)

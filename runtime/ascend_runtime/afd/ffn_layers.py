@@ -23,14 +23,6 @@ class _Forward:
     def __init__(self, mlps: list[torch.nn.Module], contexts: list[ForwardContext]) -> None:
         self._mlps, self._contexts = mlps, contexts
 
-    @property
-    def is_capturable(self) -> bool:
-        from vllm_ascend.ascend_forward_context import MoECommType
-
-        # All-to-all reads its split sizes from the device.
-        methods = [context.additional_kwargs["moe_comm_type"] for context in self._contexts]
-        return MoECommType.ALLTOALL not in methods
-
     def compute(self, layer: int, stage: int, rows: torch.Tensor) -> torch.Tensor:
         with override_forward_context(self._contexts[stage]):
             answer: torch.Tensor = self._mlps[layer](rows)
@@ -74,6 +66,16 @@ class FfnLayers:
                     rows = torch.zeros(shape, dtype=model.dtype, device=self.device)
                     forward.compute(layer, 0, rows)
         torch.npu.synchronize()
+
+    def most_rows_in_a_graph(self) -> int | None:
+        """Beyond MC2's capacity some chips use all-to-all, which waits for the device."""
+        from vllm_ascend import ascend_forward_context as ascend
+
+        limit = self._config.scheduler_config.max_num_batched_tokens
+        if ascend.select_moe_comm_method(limit, self._config) != ascend.MoECommType.ALLTOALL:
+            return None
+        capacity: int = ascend.get_standard_mc2_capacity(tp_size=1)
+        return capacity
 
     def prepare(self, rows_per_stage: list[int]) -> _Forward:
         """Agree on a step's row counts with the other FFN ranks."""

@@ -90,8 +90,8 @@ class FfnSession:
         self._peer_row_limit = hello.row_limit
         peer.send(self._hello)
 
-    def open(self, rows: connector.Rows) -> None:
-        """Open the data link, once every peer has its weights."""
+    def open(self, rows: connector.Rows, graph_rows: int | None = None) -> None:
+        """Open the data link, once every peer has its weights. A graph holds up to `graph_rows`."""
         host, port = self._settings.control_address(self._hello.rank)
         ffn_group = connector.FfnGroup(
             host=host,
@@ -106,7 +106,7 @@ class FfnSession:
                 if not isinstance(self.control.receive(peer), Loaded):
                     raise AfdError(f"{peer.name} stopped before it had loaded its weights")
             for peer in self._peers:
-                peer.send(Loaded())
+                peer.send(Loaded(graph_rows and graph_rows // len(self._peers)))
             self._connector = self._connector_class(ffn_group, rows)
 
     def serve(self, layers: Layers) -> None:
@@ -180,8 +180,8 @@ class FfnSession:
             [stage.rows_per_rank(self._tensor_ranks) for stage in step.stages] for step in steps
         ]
         counts = tuple(zip(*by_peer, strict=True))
-        mode = self._steps.run(self._transaction, counts, steps[0].mode)
-        self.control.progress_at = None
+        self._steps.run(steps[0], counts)
+        self.control.progress_at, mode = None, steps[0].mode
         layers, tokens = self._connector.rows.layers, self._real_tokens(steps)
         self.metrics.count_step(mode, len(counts), layers, tokens, time.monotonic() - began)
 

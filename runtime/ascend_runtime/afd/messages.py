@@ -6,7 +6,7 @@ from typing import Any, Literal, NamedTuple, get_args
 
 from ascend_runtime.afd.settings import AfdError
 
-PROTOCOL = 2
+PROTOCOL = 3
 # How a step runs. No rows travel during a capture.
 Mode = Literal["eager", "capture", "replay"]
 
@@ -52,6 +52,9 @@ class Hello:
 @dataclass(frozen=True)
 class Loaded:
     """This side has its weights and is ready to open the data link."""
+
+    # The FFN's limit, if any, on the rows that each peer sends in one stage of a graph.
+    graph_rows: int | None = None
 
 
 @dataclass(frozen=True)

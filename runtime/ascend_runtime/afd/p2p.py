@@ -2,6 +2,10 @@
 
 Each stage has a group of its own, since a group is ordered and the two
 directions of different stages cross. Rows to the FFN begin with a stamp.
+
+HCCL links each direction of a pair on first use, and blocks until both ends are there. It does so
+again for the first captured transfer, and over RoCE for every one. So while they capture, both
+sides call the same transfers in the same order.
 """
 
 from datetime import timedelta
@@ -109,14 +113,12 @@ class _FfnLane(_Lane):
             return self._packets[0].rows
         return torch.cat([packet.rows for packet in self._packets])
 
-    def send(self, layer: int, rows: torch.Tensor) -> None:
+    def send(self, _layer: int, rows: torch.Tensor) -> None:
         rows = rows.contiguous()
         # Kept until they have been sent.
         self._answers = [rows] if len(self._counts) == 1 else list(rows.split(self._counts))
         for member, answer in enumerate(self._answers, start=1):
             self._in_flight.append(self._group.send([answer], member, _TAG))
-        if layer + 1 < len(self._stamps):
-            self.expect_rows()
 
 
 class P2pAFDConnector(Connector):
@@ -143,6 +145,9 @@ class P2pAFDConnector(Connector):
         self._transaction = 0
         self._counts: Counts = ()
         self._lanes: list[Any]
+        # The stream from which an FFN captures its receives, and whether a capture has it now.
+        self._idle_stream = torch.npu.Stream()
+        self._is_capturing = False
         if member == _FFN:
             shape = STAGES, rows.layers, size - 1, len(_STAMP_FIELDS)
             self._stamps = torch.zeros(shape, dtype=torch.int32, device=rows.device)
@@ -157,7 +162,7 @@ class P2pAFDConnector(Connector):
             ]
 
     def _open_links(self, group: Any) -> None:
-        """HCCL connects each direction of a pair on first use, and blocks meanwhile."""
+        """Make the eager links now, so that no step blocks for them."""
         token = [torch.zeros(1, dtype=self.rows.dtype, device=self.rows.device)]
         if self.ffn_group.member != _FFN:
             group.send(token, _FFN, _TAG).wait()
@@ -175,21 +180,40 @@ class P2pAFDConnector(Connector):
 
     @override
     def send(self, stage: int, layer: int, rows: torch.Tensor) -> None:
-        self._lanes[stage].send(layer, rows)
+        lane = self._lanes[stage]
+        lane.send(layer, rows)
+        expects_more = self.ffn_group.member == _FFN and layer + 1 < self.rows.layers
+        if expects_more and not self._is_capturing:
+            lane.expect_rows()
 
     @override
     def receive(self, stage: int, layer: int) -> torch.Tensor:
         if self.ffn_group.member != _FFN:
             return self._lanes[stage].receive()
         if stage == layer == 0:
+            self._begin_receiving()
+        if self._is_capturing:
+            # A transfer waits for the stream that calls it. From an idle one it follows only the
+            # stage's last send, so in a replay these rows arrive while the other stage computes.
+            with torch.npu.stream(self._idle_stream):
+                self._lanes[stage].expect_rows()
+        return self._lanes[stage].receive(layer)
+
+    def _begin_receiving(self) -> None:
+        self._is_capturing = torch.npu.is_current_stream_capturing()
+        if self._is_capturing:
+            self._idle_stream.wait_stream(torch.npu.current_stream())
+        else:
             for lane in self._lanes[: len(self._counts)]:
                 lane.expect_rows()
-        return self._lanes[stage].receive(layer)
 
     @override
     def join(self) -> None:
         for lane in self._lanes:
             lane.join()
+        if self._is_capturing:
+            torch.npu.current_stream().wait_stream(self._idle_stream)
+            self._is_capturing = False
 
     @override
     def check(self) -> Check | None:

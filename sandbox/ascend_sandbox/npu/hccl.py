@@ -4,6 +4,7 @@ import os
 import threading
 import uuid
 import weakref
+from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from datetime import timedelta
@@ -12,7 +13,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from ascend_sandbox.npu import links, settings
+from ascend_sandbox.npu import links, recording, settings
 from ascend_sandbox.npu.modules import provide
 from ascend_sandbox.npu.notices import announce
 
@@ -27,25 +28,34 @@ class ProcessGroupHCCL:
             self.hccl_config: dict[str, Any] = {}
 
 
+def _need_roce(*servers: str) -> bool:
+    in_superpod = settings.chip().name == "A3" and "superpod" in settings.fabric()
+    return len(set(servers)) > 1 and not in_superpod
+
+
 @dataclass
 class _Communicator:
     timeout: timedelta
     buffer_mebibytes: int | None
-    servers: set[str]
-    peers: dict[int, links.Link] = field(default_factory=dict)
+    # Each member's.
+    servers: list[str]
+    peers: dict[int, links.Pair] = field(default_factory=dict)
+    # How many collectives of each kind have been captured, and the group that replays them on RoCE.
+    captured: Counter[str] = field(default_factory=Counter)
+    replaying: Any = None
 
     @property
     def can_map_windows(self) -> bool:
-        in_superpod = settings.chip().name == "A3" and "superpod" in settings.fabric()
-        return len(self.servers) == 1 or in_superpod
+        return not _need_roce(*self.servers)
 
     def connect(self) -> None:
         """HCCL looks for a way between the members only when the group is first used."""
         if self.can_map_windows:
             return
         if "roce" not in settings.fabric():
+            addresses = " and ".join(sorted(set(self.servers)))
             raise RuntimeError(
-                f"HCCL takes {' and '.join(sorted(self.servers))} for different servers, which "
+                f"HCCL takes {addresses} for different servers, which "
                 "needs RoCE or an A3 superpod, and the emulated devices have neither"
             )
         announce("HCCL takes ranks with different HCCL_IF_IP for different servers, and uses RoCE.")
@@ -61,10 +71,10 @@ _named: weakref.WeakValueDictionary[str, Any] = weakref.WeakValueDictionary()
 _thread = _Thread()
 
 
-def _servers(store: Any, rank: int, size: int) -> set[str]:
+def _servers(store: Any, rank: int, size: int) -> list[str]:
     """HCCL knows a server by the address in HCCL_IF_IP, so two pods of one node are two."""
     store.set(f"server/{rank}", os.environ.get("HCCL_IF_IP", "this host"))
-    return {store.get(f"server/{member}").decode() for member in range(size)}
+    return [store.get(f"server/{member}").decode() for member in range(size)]
 
 
 def _create(group: Any, options: ProcessGroupHCCL.Options | None) -> Any:
@@ -107,10 +117,38 @@ def _by_hccl_rules(kind: str) -> Callable[..., Any]:
         found = _communicators[group.group_name]
         if peer not in found.peers:
             found.connect()
-            found.peers[peer] = links.Link(weakref.proxy(store), group.rank(), peer, found.timeout)
+            over_roce = _need_roce(found.servers[group.rank()], found.servers[peer])
+            found.peers[peer] = links.Pair(
+                weakref.proxy(store), group.rank(), peer, found.timeout, over_roce=over_roce
+            )
         return found.peers[peer].queue(kind, group, tensors)
 
     return transfer
+
+
+def _link_captured_collective(kind: str, group: Any) -> Any:
+    """Make the links of a collective that is being captured, and return the group that has them.
+
+    As with a send, that blocks the host: once for each kind over HCCS, and every time over RoCE.
+    Only over HCCS can it then meet an eager one, since there the links share signals and buffers.
+    """
+    backend, store = dist.distributed_c10d._world.pg_map.get(group, (None, None))
+    if backend != "hccl" or _thread.in_batch:
+        return group
+    found, rank, size = _communicators[group.group_name], group.rank(), group.size()
+    found.connect()
+    found.captured[kind] += 1
+    number, over_roce = found.captured[kind], _need_roce(*found.servers)
+    if over_roce or number == 1:
+        links.meet(store, f"{kind}/{number}", rank, range(size), f"captured {kind} {number}")
+    if over_roce and found.replaying is None:
+        own = dist.PrefixStore("captured", store)
+        gloo = dist.ProcessGroup.BackendType.GLOO
+        found.replaying = dist.ProcessGroup(own, rank, size)
+        found.replaying._set_default_backend(gloo)
+        carrier = dist.ProcessGroupGloo(own, rank, size, found.timeout)
+        found.replaying._register_backend(torch.device("cpu"), gloo, carrier)
+    return found.replaying or group
 
 
 def _as_one_operation(queue: Callable[..., Any]) -> Callable[..., Any]:
@@ -149,11 +187,12 @@ def _also_uneven(gather: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def install() -> None:
-    """Register the back end, and put its rules on sends and receives."""
+    """Register the back end, and put its rules on transfers and captured collectives."""
     dist.Backend.register_backend("hccl", _create, extended_api=True, devices=["cpu", "npu"])
     dist.is_hccl_available = lambda: True
     dist.ProcessGroupGloo.get_hccl_comm_name = _communicator_name
     dist.ProcessGroup.send, dist.ProcessGroup.recv = map(_by_hccl_rules, ("send", "recv"))
+    recording.Recording.link_collective = staticmethod(_link_captured_collective)
     dist.batch_isend_irecv = _as_one_operation(dist.batch_isend_irecv)
     dist.all_gather = _also_uneven(dist.all_gather)
     provide("torch_npu._C._distributed_c10d", ProcessGroupHCCL=ProcessGroupHCCL)

@@ -6,7 +6,7 @@ import math
 import threading
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 import torch.distributed as dist
@@ -129,6 +129,9 @@ class _Transfer(dist.Work):
 class Recording:
     """The work of the streams that one capture, or one update of a task group, has taken."""
 
+    # HCCL sets this. Given a collective's name and group, it returns the group to replay it on.
+    link_collective: ClassVar[Callable[[str, Any], Any]]
+
     def __init__(self, origin: streams.Stream) -> None:
         self.is_open = True
         self.nodes: list[Any] = []
@@ -212,7 +215,10 @@ class Recording:
             result = operator(*args, **kwargs)
             return dist.Work.unbox(result[-1] if type(result) is tuple else result)
 
-        work = self.transfer(str(operator), start, args, kwargs).boxed()
+        place = [each.name for each in operator._schema.arguments].index("process_group")
+        group = Recording.link_collective(operator._opname, dist.ProcessGroup.unbox(args[place]))
+        linked = (*args[:place], group.boxed(), *args[place + 1 :])
+        work = self.transfer(str(operator), start, linked, kwargs).boxed()
         return work if len(operator._schema.returns) == 1 else (args[0], work)
 
     def add(self, operator: Any, args: Any, kwargs: Any) -> Any:

@@ -25,8 +25,12 @@ def _rounded_up(size: int, unit: int) -> int:
     return -(-size // unit) * unit
 
 
-def _buffer_bytes(rows: int, width: int, experts: int, choices: int) -> int:
-    """What the kernel reserves: twice a place for each row at each expert, and for its answers."""
+def _buffer_bytes(rows: int, width: int, experts: int, choices: int, ranks: int) -> int:
+    """What the kernel reserves, by ops-transformer's `moe_distribute_dispatch_v2`."""
+    if settings.chip().name == "A2":
+        # Every rank may send each of its rows to as many of the experts here as a row chooses.
+        return rows * ranks * min(experts // ranks, choices) * width * 4 + (4 << 20)
+    # An A3 keeps two places for each row at each expert, and two for each of its answers.
     # A dispatched row carries its scale and three indices. Rows count as 16-bit even if int8.
     dispatched = _rounded_up(_rounded_up(2 * width, 32) + 44, 512)
     combined = _rounded_up(2 * width, 512)
@@ -46,7 +50,7 @@ def _check_limits(
         f"has {rows} rows on one of {ranks} ranks, which global_bs={global_bs} does not hold",
     )
     check(not masked or global_bs <= rows * ranks, "takes a mask only with equal batches")
-    needed = _buffer_bytes(global_bs // ranks or rows, width, experts, choices)
+    needed = _buffer_bytes(global_bs // ranks or rows, width, experts, choices, ranks)
     mebibytes = int(os.environ.get("HCCL_BUFFSIZE", _DEFAULT_BUFFER_MIB))
     check(
         needed <= mebibytes << 20,
