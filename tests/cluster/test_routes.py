@@ -15,6 +15,7 @@ from ascend_runtime.router.protocol.requests import inference_of
 from ascend_runtime.router.streams.continuation import Continuation
 from ascend_runtime.router.streams.plain_text import PlainText
 from ascend_sandbox.cluster.layout import Settings
+from ascend_sandbox.supply import models as hub
 from ascend_sandbox.supply import software
 from tests.cluster.cluster import Cluster, manifest
 from tests.cluster.served import DECODE, EXACT, engine_client
@@ -43,8 +44,8 @@ SERVICES = {
     },
     "embed": {
         "accelerator": "A2",
-        "model": MODEL,
-        "decode": {"graphMode": "Eager", "args": ["--runner=pooling", "--convert=embed"]},
+        "model": {"uri": f"hf://{models.EMBEDDER}", "dtype": "float32"},
+        "decode": {"graphMode": "Eager"},
     },
 }
 QUESTION_TOKENS, NEW_TOKENS = 5, 8
@@ -54,8 +55,8 @@ QUESTION_TOKENS, NEW_TOKENS = 5, 8
 def folder():
     with tempfile.TemporaryDirectory() as made:
         recipe = Path(models.__file__).with_name("router_models.py")
-        llama = models.folder() / "llama"
-        subprocess.run([software.engine().python, "-I", recipe, llama, made], check=True)
+        sources = models.folder() / "llama", hub.ensure(models.EMBEDDER)
+        subprocess.run([software.engine().python, "-I", recipe, *sources, made], check=True)
         yield Path(made)
 
 

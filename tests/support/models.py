@@ -6,6 +6,9 @@ from pathlib import Path
 from ascend_sandbox.supply import cache, software
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+EMBEDDER = "sentence-transformers/all-MiniLM-L6-v2"
+RERANKER = "cross-encoder/ms-marco-MiniLM-L6-v2"
+TRANSCRIBER = "openai/whisper-tiny"
 RECIPE = Path(__file__).with_name("make_models.py")
 QUANTISER = RECIPE.with_name("quantised.py")
 

@@ -80,6 +80,14 @@ class Oracle:
         """For each step that gives these tokens, how many of the MTP layer's drafts are right."""
         return self._ask("accepted_drafts", model, prompt, tokens, speculative_tokens)
 
+    def relevance(self, model, query, documents):
+        """A cross-encoder's logit for each document."""
+        return self._ask("relevance", model, query, documents)
+
+    def transcript(self, model, recording):
+        """Whisper's greedy text for a 16 kHz WAV file of English speech."""
+        return self._ask("transcript", model, str(recording))
+
     def close(self):
         self._process.kill()
         self._process.communicate()
@@ -171,6 +179,22 @@ def _accepted_drafts(folder, prompt, tokens, speculative_tokens):
     return steps
 
 
+def _relevance(folder, query, documents):
+    model = transformers.AutoModelForSequenceClassification.from_pretrained(folder)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
+    pairs = (tokenizer(query, document, return_tensors="pt") for document in documents)
+    return [model(**pair).logits.item() for pair in pairs]
+
+
+def _transcript(folder, recording):
+    model = transformers.AutoModelForSpeechSeq2Seq.from_pretrained(folder, dtype=torch.float32)
+    processor = transformers.AutoProcessor.from_pretrained(folder)
+    samples, rate = importlib.import_module("soundfile").read(recording)
+    features = processor(samples, sampling_rate=rate, return_tensors="pt")
+    (tokens,) = model.generate(**features, language="en", task="transcribe")
+    return processor.decode(tokens, skip_special_tokens=True)
+
+
 if __name__ == "__main__":
     import torch
     import transformers
@@ -183,6 +207,8 @@ if __name__ == "__main__":
         "bfloat16_error": _bfloat16_error,
         "score": _score,
         "accepted_drafts": _accepted_drafts,
+        "relevance": _relevance,
+        "transcript": _transcript,
     }
     for line in sys.stdin:
         question, *arguments = json.loads(line)

@@ -1,6 +1,6 @@
 """Writes a chat model with two LoRA adapters, and what transformers and PEFT make of it.
 
-Runs in the engine's environment: python router_models.py LLAMA TARGET
+Runs in the engine's environment: python router_models.py LLAMA EMBEDDER TARGET
 """
 
 import json
@@ -18,7 +18,11 @@ TOOL_TOKEN = 511
 TOOL_CALL = '<tool_call>{"name":"weather","arguments":{"city":"Oslo"}}</tool_call>'
 NEW_TOKENS = 8
 LEAST_LEAD = 1e-3
-PASSAGES = ["w300 w301 w302", "w310 w44", "w300 w301 w399 w5 w6"]
+PASSAGES = [
+    "Where do bees live?",
+    "The train leaves the station at noon.",
+    "A colony builds its hive in a hollow tree, and fills the combs with honey.",
+]
 
 
 def load(folder):
@@ -35,7 +39,6 @@ def save_chat_model(llama, folder):
         chat_template=TEMPLATE,
     )
     tokenizer.save_pretrained(folder)
-    return tokenizer
 
 
 def with_adapter(base, folder, seed):
@@ -65,19 +68,23 @@ def clear_answers(models):
             return {"question": " ".join(f"w{token}" for token in question), "answers": answers}
 
 
-def embedding(model, ids):
-    last = model.model(torch.tensor([ids])).last_hidden_state[0, -1]
-    return torch.nn.functional.normalize(last, dim=0).tolist()
+def embeddings(folder):
+    """As the model's card says: the mean over a text's tokens, at unit length."""
+    model = transformers.AutoModel.from_pretrained(folder, dtype=torch.float32)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
+    means = (model(**tokenizer(text, return_tensors="pt"))[0][0].mean(0) for text in PASSAGES)
+    vectors = (torch.nn.functional.normalize(mean, dim=0).tolist() for mean in means)
+    return dict(zip(PASSAGES, vectors, strict=True))
 
 
 if __name__ == "__main__":
-    llama, target = map(Path, sys.argv[1:])
+    llama, embedder, target = map(Path, sys.argv[1:])
     base = target / "chat"
     with torch.no_grad():
-        tokenizer = save_chat_model(llama, base)
+        save_chat_model(llama, base)
         models = {"chat": load(base)}
         for seed, name in enumerate(("sql", "poems")):
             models[name] = with_adapter(base, target / name, seed)
-        embeddings = {text: embedding(models["chat"], tokenizer.encode(text)) for text in PASSAGES}
-        expected = clear_answers(models) | {"embeddings": embeddings, "toolToken": TOOL_TOKEN}
+        expected = clear_answers(models) | {"toolToken": TOOL_TOKEN}
+        expected["embeddings"] = embeddings(embedder)
     (target / "expected.json").write_text(json.dumps(expected))

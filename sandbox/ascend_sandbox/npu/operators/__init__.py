@@ -6,6 +6,7 @@ from ascend_sandbox.npu.modules import provide
 from ascend_sandbox.npu.operators import (
     attention,
     basic,
+    encoders,
     experts,
     kv_cache,
     lora,
@@ -19,6 +20,7 @@ from ascend_sandbox.npu.operators import (
 __all__ = [
     "attention",
     "basic",
+    "encoders",
     "experts",
     "install",
     "kv_cache",

@@ -35,6 +35,7 @@ DATA_TYPES: Final[dict[str, dict[str, tuple[torch.dtype, ...]]]] = {
     "npu_dynamic_quant": {"input": _HALVES},
     "npu_fused_infer_attention_score": _ATTENTION,
     "npu_fused_infer_attention_score_v2": _ATTENTION,
+    "npu_fusion_attention": {"query": _FLOATS, "key": _FLOATS, "value": _FLOATS},
     "npu_grouped_matmul": {"group_list": _INT64},
     "npu_interleave_rope": {"x": _HALVES_OR_TESTS},
     "npu_mla_prolog_v3": {
