@@ -35,5 +35,4 @@ spec:
            '--speculative-config={"method": "eagle3", "num_speculative_tokens": 3}',
            '--additional-config={"recompute_scheduler_enable": true, "enable_mlapo": true,
             "multistream_overlap_shared_expert": false}']
-    env: [{name: HCCL_BUFFSIZE, value: "1100"}, *expansion, *threads, *bind, *allocator, *queue,
-          *step]
+    env: [*expansion, *threads, *bind, *allocator, *queue, *step]

@@ -21,6 +21,7 @@ sys.path[:0] = [str(ROOT / "operator"), str(ROOT)]
 
 from ascend_operator.api.spec import Spec  # noqa: E402
 from ascend_operator.engines import args, profile  # noqa: E402
+from ascend_operator.plan import hccl  # noqa: E402
 from ascend_runtime import contract, pins  # noqa: E402
 from scripts import engine_facts  # noqa: E402
 from tests.support import releases, shapes  # noqa: E402
@@ -81,6 +82,8 @@ PLANTED_FOR_ONE = {
 }
 # What the operator renders for fields that neither an example nor a random spec has.
 FEATURES = [
+    # Over RoCE the operator chooses these graphs' sizes.
+    _spec("Qwen3-8B", {"graphMode": "FullDecodeOnly"}, ffn={}),
     _spec("Qwen3-8B", {}, prefill={}, kvPool={"memoryGiPerDevice": 1}),
     _spec("Qwen3-8B", {"maxLength": 8192}, prefill={"maxLength": 4096})
     | {"model": {"uri": "pvc://models/Qwen3-8B", "adapters": [{"name": "a", "uri": "pvc://a/b"}]}},
@@ -201,9 +204,23 @@ def _settings(spec, known, role, command, config):
         yield "enable_flashcomm1", True, config.parallel_config.use_sequence_parallel_moe
 
 
-def _objections(spec, warned, role, command, variables):
+def _mc2_rows(config):
+    from vllm_ascend import ascend_forward_context as ascend
+
+    sequences, tensor = (
+        config.scheduler_config.max_num_seqs,
+        config.parallel_config.tensor_parallel_size,
+    )
+    ascend.set_mc2_tokens_capacity(config, sequences, config.uniform_decode_query_len)
+    return ascend.get_standard_mc2_capacity(tensor) // tensor
+
+
+def _objections(service, warned, role, command, variables):
     os.environ.update(variables)
-    config = _configure(role, command)
+    spec, config = service.spec, _configure(role, command)
+    if service.release == pins.VLLM_ASCEND and hccl.mc2_of(service, service.roles[role]):
+        planned, rows = hccl.mc2_rows(service, service.roles[role]), _mc2_rows(config)
+        assert rows <= planned, f"MC2 gets {rows} rows, and its buffer is for {planned}"
     if spec.ffn and role != "prefill":
         from ascend_runtime.afd import engine_config
 
@@ -284,14 +301,12 @@ def _examine(release, chip):
     with tempfile.TemporaryDirectory() as folder:
 
         def examined(raw):
-            spec, warned = (
-                Spec.model_validate(raw),
-                " ".join(map(str, services.judge(raw).warnings)),
-            )
+            spec, verdict = Spec.model_validate(raw), services.judge(raw)
+            warned = " ".join(map(str, verdict.warnings))
             objections = [
                 f"{process[0]}: {objection}"
                 for process in _processes(spec, folder)
-                for objection in _in_fork(_objections, spec, warned, *process)
+                for objection in _in_fork(_objections, verdict.service, warned, *process)
             ]
             return {"spec": raw, "objections": objections}
 

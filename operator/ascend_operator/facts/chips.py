@@ -13,6 +13,18 @@ A5_LINK_FOLDER: Final = "/etc/hixlep"
 
 
 @dataclass(frozen=True)
+class Mc2:
+    """When vllm-ascend dispatches to experts by MC2 on a chip, and what that kernel takes."""
+
+    fewest_ranks: int = 2
+    most_local_experts: int | None = None
+    # On one rank, in one step.
+    most_rows: int = 512
+    # It sends rows by RDMA, where the others write them into their peers' windows.
+    over_roce: bool = False
+
+
+@dataclass(frozen=True)
 class Abilities:
     """What vllm-ascend and our plugin can do on a chip. The defaults are what most chips have."""
 
@@ -31,8 +43,7 @@ class Abilities:
     quantization_backend: str = "standard"
     # The values of mc2_comm_alg that not every chip has.
     mc2_algorithms: tuple[str, ...] = ()
-    # Every expert-parallel group decodes by MC2, whose buffer is as `plan.hccl` computes it.
-    always_mc2: bool = False
+    mc2: Mc2 | None = Mc2()
     # Model runner V2 has more than tensor parallelism and multi-token prediction.
     whole_runner_v2: bool = True
     # The CPU binder divides all of a node's CPUs among the devices that one container sees.
@@ -59,6 +70,8 @@ class Chip:
     chip_names: tuple[str, ...] = ()
     # An expert-parallel group works only within one superpod.
     experts_share_superpod: bool = False
+    # Devices of different servers have only RoCE between them.
+    servers_talk_roce: bool = False
     # MindCluster's Volcano plugin limits the device counts of its pods, by a policy.
     sized_by_policy: bool = True
     # That plugin places no pod of it that names no policy.
@@ -77,7 +90,12 @@ CHIPS: Final[dict[Accelerator, Chip]] = {
         "ascend-910b",
         image_words=("a2", "910b"),
         chip_names=("910B1", "910B2", "910B3", "910B4", "910B4-1"),
-        can=Abilities(sampler_kernel=True, mc2_algorithms=("hierarchy",)),
+        servers_talk_roce=True,
+        can=Abilities(
+            sampler_kernel=True,
+            mc2_algorithms=("hierarchy",),
+            mc2=Mc2(fewest_ranks=16, most_local_experts=24, most_rows=256, over_roce=True),
+        ),
     ),
     "A3": Chip(
         "huawei.com/Ascend910",
@@ -94,7 +112,6 @@ CHIPS: Final[dict[Accelerator, Chip]] = {
             shared_windows=True,
             sampler_kernel=True,
             mc2_algorithms=("hierarchy", "fullmesh_v2"),
-            always_mc2=True,
             binds_cpus_by_slice=True,
         ),
     ),
@@ -123,6 +140,7 @@ CHIPS: Final[dict[Accelerator, Chip]] = {
         can=Abilities(
             kv_transfer=False,
             ffn_role=False,
+            mc2=None,
             latent_attention=False,
             bfloat16=False,
             quantization_backend="310p",

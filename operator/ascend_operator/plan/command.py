@@ -4,17 +4,24 @@ import json
 from typing import Any, Final
 
 from ascend_operator.api.spec import Parallelism
-from ascend_operator.engines import args, values
+from ascend_operator.engines import args
 from ascend_operator.engines.profile import SHARED_WITH_FFN
-from ascend_operator.plan import ascend_options, hccl, kv_transfer, ports, sources, weights
+from ascend_operator.plan import (
+    ascend_options,
+    batches,
+    captured_links,
+    hccl,
+    kv_transfer,
+    ports,
+    sources,
+    weights,
+)
 from ascend_operator.plan.layout import Member
 from ascend_operator.plan.resolved import ResolvedRole, ResolvedService
 from ascend_runtime import contract
 
 # The variable that holds the name of the role's first pod, which differs in each epoch.
 LEADER_VARIABLE: Final = "AIS_LEADER_HOST"
-# Attention's limits when the manifest gives none; the FFN's are derived from them.
-_ATTENTION_LIMITS = {"--max-num-batched-tokens": 2048, "--max-num-seqs": 256}
 # Each adapter in a batch takes device memory. vLLM's own default, 1, makes adapters take turns.
 _ADAPTERS_IN_A_BATCH = 8
 # The launcher polls these, and they would be half of an engine's log.
@@ -66,26 +73,6 @@ def _parallel_flags(parallelism: Parallelism, member: Member) -> dict[str, Any]:
     return flags
 
 
-def ffn_limits(service: ResolvedService) -> tuple[dict[str, int], dict[str, int]]:
-    """Attention's batch limits, and those of an FFN rank that takes all its peers' rows."""
-    spec, given = service.spec, service.roles["decode"].settings
-    assert spec.ffn is not None
-    attention = {
-        flag: given[flag] if isinstance(given.get(flag), int) else default
-        for flag, default in _ATTENTION_LIMITS.items()
-    }
-    tokens = attention["--max-num-batched-tokens"]
-    if "--max-num-seqs" not in given:
-        attention["--max-num-seqs"] = min(attention["--max-num-seqs"], tokens)
-    sizes = spec.decode.parallelism
-    peers = max(1, sizes.devices // spec.ffn.parallelism.devices)
-    # An FFN rank stays on MC2 up to --max-num-seqs rows, and each draft token is one more row.
-    drafts = (service.roles["decode"].speculation or {}).get("num_speculative_tokens")
-    decode_rows = attention["--max-num-seqs"] * (1 + (values.as_integer(drafts) or 0))
-    rows = attention | {"--max-num-seqs": min(tokens, decode_rows)}
-    return attention, {flag: peers * -(-limit // sizes.tensor) for flag, limit in rows.items()}
-
-
 def needs_synchronous_scheduling(service: ResolvedService, role: str) -> bool:
     """Otherwise a pipeline on runner V1 gives wrong tokens after a chunked prompt."""
     staged = role == "decode" and service.spec.decode.parallelism.pipeline > 1
@@ -117,7 +104,10 @@ def _merged_flags(service: ResolvedService, member: Member) -> dict[str, Any]:
     spec, role, given = service.spec, member.role, service.roles[member.role].settings
     flags: dict[str, Any] = {}
     if _captures(service, role):
-        flags |= _extended(given, "--compilation-config", {"cudagraph_mode": "FULL_DECODE_ONLY"})
+        graphs: dict[str, Any] = {"cudagraph_mode": "FULL_DECODE_ONLY"}
+        if role == "decode" and (sizes := captured_links.chosen_graphs(service)):
+            graphs |= {batches.DECODE_SIZES: sizes, batches.PREFILL_SIZES: []}
+        flags |= _extended(given, "--compilation-config", graphs)
     if needs_synchronous_scheduling(service, role) and "--async-scheduling" not in given:
         flags["--no-async-scheduling"] = True
     if (draft := sources.draft(spec)) and (speculation := args.speculation(given)):
@@ -138,9 +128,12 @@ def _merged_flags(service: ResolvedService, member: Member) -> dict[str, Any]:
             {"name": name, "path": weights.path(service, each)} for name, each in adapters.items()
         ]
         flags["--max-loras"] = given.get("--max-loras", min(len(adapters), _ADAPTERS_IN_A_BATCH))
-    if spec.ffn and role != "prefill":
-        attention, ffn = ffn_limits(service)
-        flags |= ffn if role == "ffn" else attention
+    if spec.ffn and role == "decode":
+        # The FFN's limits follow from these, so they are not left to the engine's defaults.
+        flags[batches.TOKENS], flags[batches.SEQUENCES] = batches.limits(service.roles[role])
+    elif role == "ffn":
+        flags[batches.TOKENS] = batches.ffn_limits(service)[0]
+        flags[batches.SEQUENCES] = hccl.ffn_decode_rows(service)
     return flags
 
 
@@ -230,12 +223,10 @@ def variables(service: ResolvedService, member: Member) -> dict[str, str]:
         found[contract.AFD_CONNECTOR] = spec.ffn.connector
         found[contract.AFD_PORT] = ports.AFD
         found[contract.AFD_TIMEOUT] = spec.ffn.timeout_seconds
-    if member.role == "ffn":
-        # A value in the manifest is merged over this one.
-        rows = ffn_limits(service)[1]["--max-num-seqs"]
-        needed = hccl.mc2_buffer_mib(service, service.roles["ffn"], rows)
-        if needed and needed > hccl.DEFAULT_BUFFER_MIB:
-            found[hccl.BUFFER_VARIABLE] = needed
+    # A value in the manifest is merged over this one.
+    needed = hccl.mc2_buffer_mib(service, service.roles[member.role])
+    if needed and needed > hccl.DEFAULT_BUFFER_MIB:
+        found[hccl.BUFFER_VARIABLE] = needed
     if spec.ffn and member.role == "decode":
         found[contract.AFD_METRICS_PORT] = ports.AFD_METRICS
         if spec.decode.dbo.enabled:

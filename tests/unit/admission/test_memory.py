@@ -3,7 +3,7 @@ import re
 import pytest
 
 from ascend_operator.facts.model import ModelSlim
-from ascend_operator.plan import hccl, memory
+from ascend_operator.plan import memory
 from tests.unit.admission.builders import judge, rules
 
 R1 = "DeepSeek-R1-W8A8"
@@ -89,17 +89,6 @@ def test_attention_ranks_hold_the_draft_layer_with_its_experts_and_its_cache():
 def test_each_role_needs_the_cache_of_its_own_length():
     lengths = "prefill: {maxLength: 1024}, decode: {maxLength: 8192}"
     assert _need(lengths).cache.estimate == 8 * _need(lengths, "prefill").cache.estimate
-
-
-@pytest.mark.parametrize(
-    ("model", "rows", "mebibytes"),
-    [(R1, 512, 3824), (R1, 4096, 3824), (R1, 26, 195), ("Qwen3-235B-A22B", 512, 1152)],
-)
-def test_the_mc2_buffer_is_what_the_kernel_asks_for(model, rows, mebibytes):
-    service = judge(
-        "accelerator: A3, decode: {parallelism: {data: 2, expert: true}}", model
-    ).service
-    assert hccl.mc2_buffer_mib(service, service.roles["decode"], rows) == mebibytes
 
 
 def _request_bytes(model, *words, tensor=1):

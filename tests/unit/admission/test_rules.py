@@ -14,6 +14,9 @@ from tests.unit.plan import rendering
 DENSE, MOE, LITE = "Qwen3-8B", "Qwen3-30B-A3B", "DeepSeek-V2-Lite"
 HYBRID, VISION, BIG = "Qwen3.5-35B-A3B", "Qwen2.5-VL-7B-Instruct", "DeepSeek-R1-W8A8"
 WIDE = "parallelism: {data: 4, tensor: 8, expert: true}"
+ON_16 = "parallelism: {data: 16, expert: true}"
+SMALL_BUFFER = "env: [{name: HCCL_BUFFSIZE, value: '200'}]"
+GRAPHS, MANY_GRAPHS = "graphMode: FullDecodeOnly", "--max-cudagraph-capture-size=256"
 IMAGE = "example.org/ascend/vllm-ascend"
 
 
@@ -186,7 +189,10 @@ BROKEN = [
             ["-cc.cudagraph_capture_sizes=[4,64]", "--max-num-batched-tokens=32"],
         )
     ),
-    ("mc2-buffer", "decode.env", "accelerator: A3, " + sizes("data: 2, expert: true"), MOE),
+    ("mc2-buffer", "decode.env", f"accelerator: A3, decode: {{{SMALL_BUFFER}, {ON_16}}}", MOE),
+    ("mc2-rows", "decode.args[0]", args("--max-num-seqs=257", more=ON_16), MOE),
+    ("ffn-captured-links", "decode.graphMode", "ffn: {}, " + args(MANY_GRAPHS, more=GRAPHS)),
+    ("ffn-fewer-graphs", "decode.graphMode", f"ffn: {{}}, decode: {{{GRAPHS}}}"),
     (
         "ffn-mc2-buffer",
         "ffn.env",

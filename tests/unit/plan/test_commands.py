@@ -84,7 +84,7 @@ def test_each_role_has_its_own_length_and_the_ffn_has_decodes():
 
 
 def test_an_ffn_rank_compiles_nothing_when_decode_replays_graphs():
-    patch = {"decode": {"graphMode": "FullDecodeOnly"}, "ffn": {}}
+    patch = {"decode": {"graphMode": "FullDecodeOnly", "args": ["--max-num-seqs=8"]}, "ffn": {}}
     decode, ffn = flags("decode", patch), flags("ffn", patch)
     assert decode["--compilation-config"] == {"cudagraph_mode": "FULL_DECODE_ONLY"}
     assert "--enforce-eager" not in decode

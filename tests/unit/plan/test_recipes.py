@@ -315,7 +315,9 @@ def kimi():
     left_out = SHELL | {"VLLM_RPC_TIMEOUT": 3600000}
     return {
         "prefill": Recipe(both | prefill, tuned(1, 256) | STEP | left_out, (2, 2), (*left_out,)),
-        "decode": Recipe(both | decode, tuned(1, 1100) | STEP | left_out, (2, 16), (*left_out,)),
+        "decode": Recipe(
+            both | decode, tuned(1, 1100) | STEP | left_out, (2, 16), (*left_out, "HCCL_BUFFSIZE")
+        ),
     }
 
 

@@ -9,7 +9,7 @@ from ascend_operator.engines import args
 from ascend_operator.engines.connectors import FFN_CONNECTORS
 from ascend_operator.engines.profile import SHARED_WITH_FFN
 from ascend_operator.facts import chips
-from ascend_operator.plan import command
+from ascend_operator.plan import batches, captured_links
 from ascend_operator.plan.resolved import ResolvedRole, ResolvedService
 from ascend_runtime import contract
 
@@ -21,6 +21,17 @@ CHIP = Rule(
 GRAPH = Rule(
     "ffn-graph",
     "With an FFN role decode is eager, since no NPU has replayed its graphs.",
+    "warning",
+)
+LINKS = Rule(
+    "ffn-captured-links",
+    f"Over RoCE, graphs take at most {captured_links.MOST_SHOWN:,} links on an FFN rank, and the "
+    "image is newer than 0.1.0.",
+    waivable=True,
+)
+FEWER_GRAPHS = Rule(
+    "ffn-fewer-graphs",
+    "Over RoCE, vLLM's usual graph sizes fit in those links, so that the operator keeps them.",
     "warning",
 )
 NETWORK = Rule(
@@ -103,6 +114,28 @@ def _arguments(ffn: ResolvedRole) -> Findings:
             yield ARGS.at(ffn.field(name), message, "Move it to spec.decode.args.")
 
 
+def _captured_links(service: ResolvedService) -> Findings:
+    decode = service.roles["decode"]
+    if not captured_links.can_be_made(service):
+        message = f"The image for {service.release} cannot capture graphs over RoCE."
+        yield LINKS.at("spec.decode.graphMode", message, "Set it to Eager, or use a newer image.")
+        return
+    links = captured_links.count(service, batches.decode_graphs(decode))
+    message = (
+        f"Over RoCE these graphs would take {links:,} HCCL links on an FFN rank, and no device is "
+        f"known to hold more than {captured_links.MOST_SHOWN:,}."
+    )
+    one_node = f"give the pool hostNetwork and the topologyKey {captured_links.NODE_LABEL}"
+    if chosen := captured_links.chosen_graphs(service):
+        message += f" Steps are therefore padded to {one_of(chosen)} requests."
+        fix = f"To pad less, lower --max-num-seqs, or {one_node}."
+        yield FEWER_GRAPHS.at("spec.decode.graphMode", message, fix)
+    elif links > captured_links.MOST_SHOWN:
+        fitting = captured_links.fitting_graphs(service)
+        fewer = f"Capture only {one_of(fitting)} requests" if fitting else "Set it to Eager"
+        yield LINKS.at("spec.decode.graphMode", message, f"{fewer}, or {one_node}.")
+
+
 def check(service: ResolvedService) -> Findings:
     """Check that the chip, the model and the features allow an FFN role."""
     spec, dbo = service.spec, service.spec.decode.dbo
@@ -132,12 +165,13 @@ def check(service: ResolvedService) -> Findings:
         message = "Graphs beside an FFN role have run on the emulator, and never on an NPU."
         fix = "Run aisctl qualify first, or set it to Eager."
         yield GRAPH.at("spec.decode.graphMode", message, fix)
+    if captured_links.are_made(service):
+        yield from _captured_links(service)
     yield from _features(service.roles["decode"])
     yield from _features(service.roles["ffn"])
     yield from _model(service)
     yield from _arguments(service.roles["ffn"])
-    batch = command.ffn_limits(service)[0]
-    tokens, sequences = batch["--max-num-batched-tokens"], batch["--max-num-seqs"]
+    tokens, sequences = batches.limits(service.roles["decode"])
     if (
         dbo.enabled
         and dbo.decode_token_threshold > sequences

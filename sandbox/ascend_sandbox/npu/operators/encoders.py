@@ -32,9 +32,9 @@ def npu_fusion_attention(
     check(query.shape[1] == head_num, f"has {query.shape[1]} heads, and was told {head_num}")
     check(0 < len(query_ends) == len(key_ends), "needs a query and a key length for each text")
     is_padded = len(query_ends) < len(actual_seq_qlen or ())
-    for ends, rows in ((query_ends, len(query)), (key_ends, len(key))):
-        fits = ends[-1] <= rows if is_padded else ends[-1] == rows
-        check(fits and ends == sorted(ends), f"has {rows} rows, and texts that end at {ends}")
+    for ends, count in ((query_ends, len(query)), (key_ends, len(key))):
+        fits = ends[-1] <= count if is_padded else ends[-1] == count
+        check(fits and ends == sorted(ends), f"has {count} rows, and texts that end at {ends}")
     output = query.new_empty(len(query), head_num, value.shape[2])
     maxima, sums = torch.empty(2, len(query), head_num, _STATISTICS_WIDTH, dtype=torch.float32)
     # Only training reads the statistics, which are not modelled.

@@ -25,7 +25,7 @@ from ascend_operator.cli.manifests import drafts, reading
 from ascend_operator.engines import args
 from ascend_operator.facts import chips, location
 from ascend_operator.facts.model import ModelFacts
-from ascend_operator.plan import batches, hccl, memory
+from ascend_operator.plan import hccl, memory
 from ascend_operator.plan.resolved import ResolvedService
 
 USUAL_LENGTH: Final = 32768
@@ -187,16 +187,13 @@ def _filling(spec: Object, request: _Request, most_copies: int) -> Object:
 
 
 def _with_buffers(spec: Object, request: _Request) -> Object:
-    """Give each role the HCCL buffer without which MC2 would refuse a full decode step."""
+    """Drop a recipe's HCCL buffer where MC2 needs more, so that the operator derives it."""
     service = request.resolved(spec)
     for name, role in service.roles.items():
-        rows = -(-batches.largest_step(service, role) // role.layout.tensor)
-        needed = hccl.mc2_buffer_mib(service, role, rows) or 0
-        if needed > (hccl.buffer_mib(role) or hccl.DEFAULT_BUFFER_MIB):
-            others = [v for v in spec[name].get("env", ()) if v["name"] != hccl.BUFFER_VARIABLE]
-            own = {"name": hccl.BUFFER_VARIABLE, "value": str(needed)}
-            spec = spec | {name: spec[name] | {"env": [own, *others]}}
-            request.remarks.append(f"{name}'s {own['name']} holds a full step's expert dispatch.")
+        given, needed = hccl.buffer_mib(role), hccl.mc2_buffer_mib(service, role)
+        if given and needed and given < needed:
+            others = [v for v in spec[name]["env"] if v["name"] != hccl.BUFFER_VARIABLE]
+            spec = spec | {name: spec[name] | {"env": others}}
     return spec
 
 
