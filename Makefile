@@ -4,7 +4,7 @@ INSTALLED := .venv/.installed
 CHART := charts/ascend-operator
 DIST ?= dist
 
-.PHONY: demo test check lint lint-engine test-unit test-engine test-cluster generate lock bench dist
+.PHONY: demo test check lint lint-engine test-unit test-engine test-cluster generate lock bench dist coverage
 
 demo: $(INSTALLED)
 	@$(BIN)/aisctl demo $(ARGS)
@@ -28,6 +28,10 @@ lint-engine: $(INSTALLED)
 
 test-unit: $(INSTALLED)
 	$(BIN)/pytest -q tests/unit $(ARGS)
+
+# The unit tests' coverage. Engines and clusters run in other processes, which it does not see.
+coverage: $(INSTALLED)
+	$(BIN)/pytest -q tests/unit --cov=ascend_operator --cov=ascend_runtime --cov-report=term:skip-covered $(ARGS)
 
 test-engine: $(INSTALLED)
 	$(BIN)/python -m tests.support.models
@@ -57,6 +61,7 @@ bench: $(INSTALLED)
 	$(BIN)/aisctl sandbox run -- python -m benchmarks.exchange
 	$(BIN)/aisctl sandbox run -- python -m benchmarks.replay
 	$(BIN)/python -m benchmarks.kv_pool
+	$(BIN)/python -m benchmarks.autoscaling
 	$(BIN)/python -m benchmarks.controller
 	$(BIN)/python -m benchmarks.controller_loop
 	$(BIN)/python -m benchmarks.router
