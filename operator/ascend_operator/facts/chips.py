@@ -70,6 +70,8 @@ class Chip:
     chip_names: tuple[str, ...] = ()
     # An expert-parallel group works only within one superpod.
     experts_share_superpod: bool = False
+    # Upstream's guide has a KV pool's transfers take RoCE within a server too.
+    pools_over_roce: bool = False
     # Devices of different servers have only RoCE between them.
     servers_talk_roce: bool = False
     # MindCluster's Volcano plugin limits the device counts of its pods, by a policy.
@@ -90,6 +92,7 @@ CHIPS: Final[dict[Accelerator, Chip]] = {
         "ascend-910b",
         image_words=("a2", "910b"),
         chip_names=("910B1", "910B2", "910B3", "910B4", "910B4-1"),
+        pools_over_roce=True,
         servers_talk_roce=True,
         can=Abilities(
             sampler_kernel=True,

@@ -6,6 +6,7 @@ from typing import Final
 
 from ascend_operator.api.base import Object
 from ascend_operator.api.site import Site
+from ascend_operator.facts.chips import CHIPS
 from ascend_operator.plan import command, kv_pool, names, ports
 from ascend_operator.plan.resolved import ResolvedService
 from ascend_operator.render import common, proxy, router
@@ -39,6 +40,8 @@ def engine_patch(service: ResolvedService, role: str, container: str) -> Object:
         contract.KV_POOL_SEED: str(kv_pool.seed(service, role)),
         contract.KV_POOL_WEIGHTS: json.dumps(kv_pool.changeable_weights(service)),
     }
+    if CHIPS[service.spec.accelerator].pools_over_roce:
+        variables["HCCL_INTRA_ROCE_ENABLE"] = "1"
     engine = {
         "name": container,
         "env": common.plain(variables),

@@ -62,6 +62,11 @@ def test_the_lease_outlasts_the_manifests_own_timeouts():
     assert master_of(stored(slow).kv_pool)["args"][2:] == ["--default_kv_lease_ttl=71000"]
 
 
+@pytest.mark.parametrize(("chip", "value"), [("A2", "1"), ("A3", None)])
+def test_a2_takes_roce_within_a_server(chip, value):
+    assert engine_of(stored({"accelerator": chip}))[0].get("HCCL_INTRA_ROCE_ENABLE") == value
+
+
 def test_engines_on_the_nodes_network_reach_the_master():
     pool = {"accelerator": "A2", "hostNetwork": True, "nodeAddresses": ["10.0.0.0/24"]}
     site = Site.model_validate({"pools": {"a2": pool}})
