@@ -202,12 +202,9 @@ def assert_prefill_and_every_decode_rank_serve(cluster, client, name, oracle, ch
     return decode
 
 
-@pytest.mark.parametrize(
-    "example", ["deepseek-r1-2p1d", pytest.param("deepseek-v3.1-2p1d", marks=extended)]
-)
-def test_deepseek_with_prefill_in_miniature(cluster, oracle, example):
-    name, checkpoint = example.replace(".", ""), "deepseek-v3-w8a8"
-    spec = miniature.spec_of(example, checkpoint) | {"pool": "a3-on-hosts"}
+def test_deepseek_with_prefill_in_miniature(cluster, oracle):
+    name, checkpoint = "deepseek-r1-2p1d", "deepseek-v3-w8a8"
+    spec = miniature.spec_of(name, checkpoint) | {"pool": "a3-on-hosts"}
     with serving(cluster, name, spec) as client:
         decode = assert_prefill_and_every_decode_rank_serve(
             cluster, client, name, oracle, checkpoint

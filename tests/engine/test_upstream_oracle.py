@@ -34,10 +34,7 @@ CHIPS = os.environ.get("ORACLE_CHIPS", "A2,A3").split(",")
 # Later releases' configuration checks take the chip from this.
 SOC_VERSIONS = {"A2": "ascend910b1", "A3": "ascend910_9391", "A5": "ascend950dt_9582"}
 # What each fork would otherwise spend most of its time importing.
-LATE_IMPORTS = {
-    pins.VLLM_ASCEND: ["ascend_runtime.afd.ffn"],
-    "0.35.0rc1": ["vllm_ascend.patch.worker"],
-}
+LATE_IMPORTS = {pins.VLLM_ASCEND: ["vllm_ascend.patch.worker", "ascend_runtime.afd.ffn"]}
 PARTS = ("model", "cache", "scheduler", "parallel", "load")
 
 
@@ -183,8 +180,8 @@ def _settings(spec, known, role, command, config):
         "decode_context_parallel_size": sizes.decode_context,
         "enable_expert_parallel": sizes.expert,
     }
-    if mode := plain.pop("mm_encoder_tp_mode", None):
-        yield "mm_encoder_tp_mode", mode, config.model_config.multimodal_config.mm_encoder_tp_mode
+    media = {name: plain.pop(name) for name in list(plain) if name.startswith("mm_")}
+    yield from _leaves(media, config.model_config.multimodal_config)
     for part in PARTS:
         yield from _leaves(plain, getattr(config, f"{part}_config"))
     graphs = "NONE" if role == "ffn" or spec.graph_mode(role) == "Eager" else "FULL_DECODE_ONLY"
@@ -198,6 +195,9 @@ def _settings(spec, known, role, command, config):
         tokens = config.speculative_config.num_speculative_tokens
         yield "num_speculative_tokens", drafting["num_speculative_tokens"], tokens
     options, ascend = plain.get("additional_config", {}), get_ascend_config()
+    if options.get("enable_fused_mc2") == 2:
+        # The engine notes that MegaMoe is wanted, and then stores 1.
+        options = options | {"enable_fused_mc2": 1}
     for holder in (ascend, getattr(ascend, "scheduler_config", None)):
         yield from _leaves(options, holder)
     if options.get("enable_flashcomm1") and not known.behaviour.flashcomm_insists:

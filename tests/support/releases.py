@@ -14,7 +14,7 @@ from ascend_sandbox.supply import cache, software
 LOCKS = Path(__file__).with_name("release_locks")
 OTHERS = sorted(path.stem for path in LOCKS.glob("*.txt"))
 # vllm-ascend's own switch for a build without CANN.
-_BUILD = {"COMPILE_CUSTOM_KERNELS": "0", "SOC_VERSION": "ascend910b1"}
+BUILD = {"COMPILE_CUSTOM_KERNELS": "0", "SOC_VERSION": "ascend910b1"}
 _PIP = ["-I", "-m", "pip", "install", "--quiet", "--no-cache-dir", "--no-compile", "--no-deps"]
 
 
@@ -25,7 +25,7 @@ def folder(release):
         print(f"Installing vllm-ascend {release}", flush=True)
         python = software.ensure_engine(print).python
         pinned = ["--no-build-isolation", "--require-hashes", "-r", lock, "--target", target]
-        subprocess.run([python, *_PIP, *pinned], env=os.environ | _BUILD, check=True)
+        subprocess.run([python, *_PIP, *pinned], env=os.environ | BUILD, check=True)
 
     return cache.ensure(cache.entry(f"release-{release.replace('.', '-')}", lock), build)
 

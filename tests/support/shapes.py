@@ -74,6 +74,36 @@ def _without(config, key):
     return {name: value for name, value in config.items() if name != key}
 
 
+def _qwen3_5(text, *, kv_heads, value_heads):
+    moe = "num_experts" in text
+    return _with_vision(
+        f"Qwen3_5{'Moe' if moe else ''}ForConditionalGeneration",
+        "qwen3_5_moe" if moe else "qwen3_5",
+        text,
+        "qwen3_5_moe_text" if moe else "qwen3_5_text",
+        head_dim=256,
+        num_key_value_heads=kv_heads,
+        vocab_size=248320,
+        layer_types=[*["linear_attention"] * 3, "full_attention"]
+        * (text["num_hidden_layers"] // 4),
+        linear_num_key_heads=16,
+        linear_num_value_heads=value_heads,
+        linear_key_head_dim=128,
+        linear_value_head_dim=128,
+        mamba_ssm_dtype="float32",
+        attn_output_gate=True,
+        mtp_num_hidden_layers=1,
+    )
+
+
+def _qwen3_5_moe(layers, hidden, heads, width, *, experts, value_heads):
+    text = _without(_qwen3_moe(layers, hidden, heads, width), "intermediate_size")
+    text |= {"num_experts": experts, "shared_expert_intermediate_size": width}
+    return _qwen3_5(text, kv_heads=2, value_heads=value_heads)
+
+
+_QWEN3_5_397B = _qwen3_5_moe(60, 4096, 32, 1024, experts=512, value_heads=64)
+_QWEN3_5_397B["text_config"]["num_experts_per_tok"] = 10
 _FP8 = {"quant_method": "fp8", "activation_scheme": "dynamic", "weight_block_size": [128, 128]}
 _INDEXER = {"index_topk": 2048, "index_head_dim": 128, "index_n_heads": 64}
 _DEEPSEEK_V3 = {
@@ -147,7 +177,6 @@ SHAPES = {
         **_decoder("DeepseekV2ForCausalLM", "deepseek_v2", 27, 2048, 16, 16, 10944, 102400, 163840),
         **_latent(query_rank=None, experts=64, shared=2, expert_width=1408, dense_layers=1),
     },
-    "DeepSeek-V3.1-Terminus-W8A8": _DEEPSEEK_V3,
     "DeepSeek-V3.2": {
         **_DEEPSEEK_V3,
         **_INDEXER,
@@ -157,9 +186,13 @@ SHAPES = {
     },
     "DeepSeek-V4-Flash": _DEEPSEEK_V4 | {"quantization_config": _FP8, "expert_dtype": "fp4"},
     "DeepSeek-V4-Flash-W8A8": _DEEPSEEK_V4,
+    # An assumption: the first release's sizes, with the DSpark block that the tutorial describes.
+    "DeepSeek-V4-Flash-0731-W8A8": _DEEPSEEK_V4
+    | {"dspark_block_size": 5, "dspark_target_layer_ids": [40, 41, 42]},
     "GLM-5": _GLM_5,
     "GLM-5.2": _GLM_5_2,
     "GLM-5.2-W4A8C8": _GLM_5_2,
+    "GLM-5.2-W8A8C8": _GLM_5_2,
     "Kimi-K2.5": _kimi(
         quantization_config=_INT4
         | {"ignore": ["lm_head", "re:.*self_attn.*", "re:.*shared_experts.*"]}
@@ -222,25 +255,10 @@ SHAPES = {
     "Qwen3-235B-A22B-W8A8": _qwen3_moe(94, 4096, 64, 1536),
     "Qwen3-VL-30B-A3B-Instruct": _qwen3_vl(_qwen3_moe(48, 2048, 32, 768)),
     "Qwen3-VL-235B-A22B-Instruct": _qwen3_vl(_qwen3_moe(94, 4096, 64, 1536)),
-    "Qwen3.5-35B-A3B": _with_vision(
-        "Qwen3_5MoeForConditionalGeneration",
-        "qwen3_5_moe",
-        _without(_qwen3_moe(40, 2048, 16, 512), "intermediate_size"),
-        "qwen3_5_moe_text",
-        head_dim=256,
-        num_key_value_heads=2,
-        num_experts=256,
-        shared_expert_intermediate_size=512,
-        vocab_size=248320,
-        layer_types=[*["linear_attention"] * 3, "full_attention"] * 10,
-        linear_num_key_heads=16,
-        linear_num_value_heads=32,
-        linear_key_head_dim=128,
-        linear_value_head_dim=128,
-        mamba_ssm_dtype="float32",
-        attn_output_gate=True,
-        mtp_num_hidden_layers=1,
-    ),
+    "Qwen3.5-27B-W8A8": _qwen3_5(_qwen3(64, 5120, 24, 17408), kv_heads=4, value_heads=48),
+    "Qwen3.5-35B-A3B": _qwen3_5_moe(40, 2048, 16, 512, experts=256, value_heads=32),
+    "Qwen3.5-397B-A17B-W4A8": _QWEN3_5_397B,
+    "Qwen3.5-397B-A17B-W8A8": _QWEN3_5_397B,
 }
 
 

@@ -42,6 +42,8 @@ class Shape(_Stored):
     rope_factor: float | None = None
     # Layers for multi-token prediction, which only speculative decoding loads.
     prediction_layers: int | None = None
+    # The tokens that the checkpoint's own DSpark draft proposes at once.
+    draft_block: int | None = None
 
     heads: int | None = None
     kv_heads: int | None = None

@@ -51,6 +51,7 @@ _COUNTS = {
         "moe_layer_interval",
     ),
     "prediction_layers": ("num_nextn_predict_layers", "mtp_num_hidden_layers", "num_mtp_modules"),
+    "draft_block": ("dspark_block_size",),
 }
 # Nemotron-H's letters for its layers, each of which does one job.
 _LAYER_LETTERS = {"M": "mamba", "*": "attention", "E": "moe", "-": "mlp"}

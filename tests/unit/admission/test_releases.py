@@ -154,8 +154,12 @@ def test_examples_are_refused_only_where_the_recipes_page_says():
     assert {name: found for name, found in refused.items() if found} == {
         "deepseek-r1-64a16f": {OLD},
         "deepseek-v2-lite-1a1f": {OLD},
-        "deepseek-v4-flash-1p1d": {OLD, NEW},
-        "glm-5.2-1m": {OLD, NEW},
+        "deepseek-v4-flash": {OLD, MIDDLE},
+        "deepseek-v4-flash-1p1d": {OLD, MIDDLE},
+        "deepseek-v4-flash-a2": {OLD},
+        "glm-5.2": {OLD},
+        "glm-5.2-1p1d": {OLD, MIDDLE},
         "qwen2.5-vl-1p1d-d2h": {OLD},
         "qwen3-235b": {OLD, MIDDLE},
+        "qwen3.5-397b-1p1d": {OLD},
     }

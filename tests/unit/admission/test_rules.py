@@ -465,6 +465,13 @@ BROKEN = [
             more="parallelism: {tensor: 16}",
         ),
     ),
+    *(
+        ("ffn-compilation", "decode", f"ffn: {{}}, decode: {{graphMode: FullDecodeOnly, {fields}}}")
+        for fields in (
+            "args: [--additional-config.ascend_compilation_config.enable_static_kernel=true]",
+            "env: [{name: VLLM_USE_BREAKABLE_CUDAGRAPH, value: '0'}]",
+        )
+    ),
     ("kv-cache-type", "decode.args[0]", args("--kv-cache-dtype=fp8")),
     (
         "kv-cache-type",

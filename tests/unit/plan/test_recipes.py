@@ -1,4 +1,4 @@
-"""Each example renders its recipe's flags and variables, but for what docs/recipes.md lists.
+"""Each example of an earlier model renders its recipe, but for what docs/recipes.md lists.
 
 The values here are the recipes' own, from vllm-ascend and afd-plugin.
 """
@@ -108,24 +108,6 @@ def v2_lite():
     }
 
 
-def qwen3_vl():
-    both = MOE | limits(8192, 8192, 32, 0.9)
-    prefill, decode = pair((2, 8), (4, 4))
-    variables = tuned(1, 1024) | {"VLLM_USE_MODELSCOPE": "true"}
-    internal = ("--data-parallel-size-local", "VLLM_USE_MODELSCOPE")
-    return {
-        "prefill": Recipe(
-            both | prefill | {"data_parallel_size_local": 2},
-            variables,
-            (1, 2),
-            (*internal, "--enforce-eager"),
-        ),
-        "decode": Recipe(
-            both | decode | GRAPH | {"data_parallel_size_local": 4}, variables, (1, 4), internal
-        ),
-    }
-
-
 def qwen3():
     prefill, decode = pair((2, 8), (32, 1), use_ascend_direct=True)
     kernels = {"enable_npugraph_ex": True, "enable_static_kernel": True}
@@ -151,43 +133,6 @@ def qwen3():
             variables | {"HCCL_BUFFSIZE": 1024},
             (2, 16),
             (*host, "--compilation-config"),
-        ),
-    }
-
-
-def deepseek_v31():
-    prefill, decode = pair((2, 8), (32, 1))
-    shared = {"recompute_scheduler_enable": True, "enable_mlapo": True}
-    prefill |= limits(40000, 8192, 8, 0.9) | EAGER | options(**shared, enable_shared_expert_dp=True)
-    decode |= (
-        limits(40000, 256, 40, 0.94)
-        | GRAPH
-        | options(
-            **shared,
-            multistream_overlap_shared_expert=True,
-            finegrained_tp_config={"lmhead_tensor_parallel_size": 8},
-        )
-    )
-    left_out = SHELL | {
-        "VLLM_USE_MODELSCOPE": "true",
-        "VLLM_USE_V1": 1,
-        "VLLM_RPC_TIMEOUT": 3600000,
-    }
-    variables = (
-        STEP
-        | left_out
-        | {
-            "HCCL_EXEC_TIMEOUT": 204,
-            "HCCL_CONNECT_TIMEOUT": 400,
-            "ASCEND_LOG_DEVICE_FLUSH_TIMEOUT": 0,
-        }
-    )
-    return {
-        "prefill": Recipe(
-            QUANTISED | MTP | prefill, variables | tuned(10, 256), (2, 2), (*left_out,)
-        ),
-        "decode": Recipe(
-            QUANTISED | MTP | decode, variables | tuned(10, 1200), (2, 16), (*left_out,)
         ),
     }
 
@@ -254,126 +199,13 @@ def attention_and_ffn():
     }
 
 
-def glm():
-    flags = limits(1024000, 16384, 32, 0.8) | {
-        "seed": 1024,
-        "served_model_name": ["glm-52"],
-        "api_server_count": 1,
-        "tensor_parallel_size": 16,
-        "decode_context_parallel_size": 16,
-        "cp_kv_cache_interleave_size": 128,
-        "compilation_config": {
-            "cudagraph_mode": "FULL_DECODE_ONLY",
-            "cudagraph_capture_sizes": [4, 16, 128],
-        },
-        "kv_cache_dtype": "int8",
-        "attention_config": {"indexer_kv_dtype": "int8"},
-        "speculative_config": {
-            "num_speculative_tokens": 3,
-            "method": "deepseek_mtp",
-            "enforce_eager": True,
-        },
-        "quantization": "ascend",
-        "enable_expert_parallel": True,
-        "safetensors_load_strategy": "prefetch",
-    }
-    flags |= options(
-        enable_flashcomm1=True,
-        enable_dsa_cp=True,
-        # The tutorial has fuse_muls_add one level up, where the engine refuses it.
-        ascend_compilation_config={
-            "enable_npugraph_ex": True,
-            "enable_static_kernel": False,
-            "fuse_muls_add": True,
-        },
-        multistream_overlap_shared_expert=True,
-        enable_mc2_hierarchy_comm=False,
-        enable_cpu_binding=True,
-        recompute_scheduler_enable=False,
-        weight_nz_mode=1,
-    )
-    return {
-        "decode": Recipe(flags, NPU | {"HCCL_BUFFSIZE": 768}, differences=("--api-server-count",))
-    }
-
-
-def kimi():
-    prefill, decode = pair((2, 8), (32, 1))
-    both = QUANTISED | {"served_model_name": ["kimi_k25"], "enable_auto_tool_choice": True}
-    both |= {"tool_call_parser": "kimi_k2", "reasoning_parser": "kimi_k2"}
-
-    def eagle(tokens):
-        draft = {"method": "eagle3", "model": "/models/draft/kimi-k2.5-eagle3"}
-        return {"speculative_config": draft | {"num_speculative_tokens": tokens}}
-
-    prefill |= limits(32768, 16384, 8, 0.8) | EAGER | eagle(1) | {"mm_encoder_tp_mode": "data"}
-    prefill |= options(recompute_scheduler_enable=True)
-    decode |= limits(32768, 256, 48, 0.95) | GRAPH | eagle(3)
-    decode |= options(
-        recompute_scheduler_enable=True, multistream_overlap_shared_expert=False, enable_mlapo=True
-    )
-    left_out = SHELL | {"VLLM_RPC_TIMEOUT": 3600000}
-    return {
-        "prefill": Recipe(both | prefill, tuned(1, 256) | STEP | left_out, (2, 2), (*left_out,)),
-        "decode": Recipe(
-            both | decode, tuned(1, 1100) | STEP | left_out, (2, 16), (*left_out, "HCCL_BUFFSIZE")
-        ),
-    }
-
-
-def deepseek_v4():
-    prefill, decode = pair((4, 4), (16, 1), "MooncakeHybridConnector")
-    both = {
-        **{name: value for name, value in QUANTISED.items() if name != "enable_prefix_caching"},
-        **dict.fromkeys(("tokenizer_mode", "tool_call_parser", "reasoning_parser"), "deepseek_v4"),
-        "served_model_name": ["dsv4"],
-        "disable_hybrid_kv_cache_manager": False,
-        "model_loader_extra_config": {"enable_multithread_load": True, "num_threads": 128},
-        "speculative_config": {"num_speculative_tokens": 1, "method": "mtp", "enforce_eager": True},
-        "block_size": 32,
-        "attention_config": {"indexer_kv_dtype": "int8"},
-        "enable_auto_tool_choice": True,
-    }
-    prefill |= limits(1048576, 8192, 16, 0.9) | EAGER
-    prefill |= options(enable_cpu_binding=True, enable_shared_expert_dp=True, enable_dsa_cp=True)
-    decode |= limits(1048576, 120, 60, 0.9) | GRAPH | {"enable_prefix_caching": False}
-    decode |= options(
-        ascend_compilation_config={"enable_npugraph_ex": True, "enable_static_kernel": False},
-        enable_cpu_binding=True,
-        multistream_overlap_shared_expert=True,
-        recompute_scheduler_enable=True,
-    )
-    left_out = {"LD_PRELOAD": "jemalloc", "VLLM_RPC_TIMEOUT": 3600000}
-    variables = STEP | left_out | {"HCCL_EXEC_TIMEOUT": 204}
-    first = {"HCCL_CONNECT_TIMEOUT": 120, "VLLM_PREFIX_CACHE_RETENTION_INTERVAL": 4096}
-    return {
-        "prefill": Recipe(
-            both | prefill,
-            variables | tuned(10, 2560) | first,
-            (1, 4),
-            (*left_out, "VLLM_PREFIX_CACHE_RETENTION_INTERVAL"),
-        ),
-        "decode": Recipe(
-            both | decode,
-            variables | tuned(10, 1024) | {"HCCL_CONNECT_TIMEOUT": 1200},
-            (1, 16),
-            (*left_out,),
-        ),
-    }
-
-
 RECIPES = {
     "deepseek-r1-2p1d": deepseek_r1(),
     "deepseek-r1-64a16f": attention_and_ffn(),
     "deepseek-v2-lite-1a1f": v2_lite(),
-    "deepseek-v3.1-2p1d": deepseek_v31(),
-    "deepseek-v4-flash-1p1d": deepseek_v4(),
-    "glm-5.2-1m": glm(),
-    "kimi-k2.5-2p1d": kimi(),
     "qwen2.5-vl-1p1d": qwen25_vl(),
     "qwen2.5-vl-1p1d-d2h": qwen25_vl("MooncakeD2RHConnectorV1"),
     "qwen3-235b": qwen3(),
-    "qwen3-vl-235b": qwen3_vl(),
 }
 
 

@@ -2,6 +2,7 @@
 
 from ascend_operator.admission.findings import Findings, Rule
 from ascend_operator.admission.rules.adapters import has_lora
+from ascend_operator.engines import values
 from ascend_operator.engines.profile import DEFAULT_BLOCK_SIZE
 from ascend_operator.facts import chips
 from ascend_operator.plan import batches, command, memory
@@ -43,6 +44,10 @@ PIPELINE_SCHEDULING = Rule(
     "A decode pipeline on model runner V1 has no `--async-scheduling`, which gives wrong tokens.",
 )
 COMPANION = Rule("args-companion", "A flag that needs another has it.", waivable=True)
+COMPILED = Rule(
+    "ffn-compilation",
+    "From 0.35, attention and FFN ranks run without torch.compile and without static kernels.",
+)
 CAPTURE_SIZES = Rule(
     "capture-sizes",
     "Where tensor ranks share a step's tokens, some graph's size is a multiple of `tensor`. On "
@@ -94,6 +99,24 @@ def _graphs_hold_a_step(service: ResolvedService, role: ResolvedRole) -> Finding
         )
         fix = f"Capture a size of at least {step}, within --max-num-batched-tokens."
         yield CAPTURE_SIZES.at(role.field(*flags), message, fix)
+
+
+def _uncompiled_beside_ffn(service: ResolvedService, role: ResolvedRole) -> Findings:
+    if not (
+        service.spec.ffn and role.name != "prefill" and role.profile.behaviour.breakable_graphs
+    ):
+        return
+    if role.is_on("ascend_compilation_config.enable_static_kernel"):
+        message = "An FFN role does not work with static kernels."
+        yield COMPILED.at(role.field("--additional-config"), message, "Remove the option.")
+    if role.name == "ffn" or service.spec.graph_mode(role.name) == "Eager":
+        return
+    message, variable = (
+        "An FFN role does not work with torch.compile.",
+        "VLLM_USE_BREAKABLE_CUDAGRAPH",
+    )
+    if not values.is_true(role.variables.get(variable, 1)):
+        yield COMPILED.at("spec.decode.env", message, f"Remove {variable}.")
 
 
 def _batch(service: ResolvedService, role: ResolvedRole) -> Findings:
@@ -208,6 +231,7 @@ def check(service: ResolvedService) -> Findings:
         yield from _block_size(service, role)
         yield from _cache_types(service, role)
         yield from _graphs_hold_a_step(service, role)
+        yield from _uncompiled_beside_ffn(service, role)
         if role.shape.hybrid and role.settings.get(flag := "--disable-hybrid-kv-cache-manager"):
             message = "Without that manager, the engine finds no cache for the recurrent layers."
             yield HYBRID_MANAGER.at(role.field(flag), message, "Remove the flag.")

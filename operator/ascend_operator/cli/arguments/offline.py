@@ -54,7 +54,13 @@ def add_commands(commands: Any) -> None:
     summary = "Print a first manifest for a model, a chip and a number of nodes"
     add = _add_writer(commands, "init", "init.command", summary).add_argument
     add("model", metavar="MODEL", help="a model.uri, such as hf://org/name or pvc://claim/path")
-    add("--nodes", type=options.count, default=1, help="how many to fill; default: 1")
+    add("--nodes", type=options.count, help="how many to fill; default: one instance on one node")
+    add(
+        "--split",
+        action=argparse.BooleanOptionalAction,
+        help="with or without a prefill role; default: as upstream does at that size",
+    )
+    add("--draft-model", metavar="URI", help="for a family that speculates with a separate draft")
     add(
         "--replicas",
         type=options.count,

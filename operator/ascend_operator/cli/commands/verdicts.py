@@ -7,6 +7,7 @@ import sys
 from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import islice
+from pathlib import Path
 from typing import TextIO
 
 import yaml
@@ -24,6 +25,8 @@ from ascend_operator.cli.errors import UnreadableError
 from ascend_operator.cli.manifests import reading
 from ascend_operator.cli.manifests.documents import Document
 from ascend_operator.cli.manifests.kubectl_yaml import Dumper
+from ascend_operator.facts import location
+from ascend_operator.facts.json_reading import as_object
 from ascend_operator.facts.model import ModelFacts
 from ascend_operator.lifecycle import scaling
 from ascend_operator.plan import identity
@@ -116,6 +119,20 @@ def _print_objects(service: ResolvedService, verdict: _Verdict) -> None:
     yaml.dump_all(found, sys.stdout, Dumper, explicit_start=True, sort_keys=False, width=1000)
 
 
+def _own_facts(document: Document) -> ModelFacts | None:
+    """Read the model that a manifest names, if it is on a hub or in a folder of this machine."""
+    uri = str(as_object(as_object(document.content.get("spec")).get("model")).get("uri"))
+    where = location.parse(uri)
+    try:
+        if where and where.on_hub:
+            return reading.model_facts(uri)
+        if where and where.scheme == "hostpath" and Path(where.source).is_dir():
+            return reading.model_facts(where.source)
+    except UnreadableError as error:
+        terminal.remark(f"aisctl: {terminal.one_line(error.cause)}")
+    return None
+
+
 def _read(arguments: argparse.Namespace) -> tuple[list[_Verdict], list[UnreadableError]]:
     try:
         site = reading.site(arguments.values) if arguments.values else Site()
@@ -126,7 +143,9 @@ def _read(arguments: argparse.Namespace) -> tuple[list[_Verdict], list[Unreadabl
     for path in arguments.files:
         try:
             ours = reading.services(path, with_gateways=arguments.offline_command == "validate")
-            verdicts += [_judge(found, site, facts) for found in ours]
+            for found in ours:
+                looks_up = facts is None and arguments.offline_command == "explain"
+                verdicts.append(_judge(found, site, _own_facts(found) if looks_up else facts))
         except UnreadableError as error:
             unreadable.append(error)
     return verdicts, unreadable

@@ -1,205 +1,166 @@
 """`aisctl init`: a first manifest for a model, a chip and a number of nodes.
 
-It is a published recipe where one fits. Otherwise it is the smallest instance that holds the
-model. Either is repeated until the nodes are full.
+The model's family gives the parsers and the speculation. The layout is a published recipe's where
+one fits, and otherwise the smallest that holds the model.
 """
 
 import argparse
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass, field
-from itertools import takewhile
 from pathlib import Path
 from typing import Final
 
 from ascend_operator.admission import topics
 from ascend_operator.admission.findings import Finding
 from ascend_operator.admission.review import review
+from ascend_operator.admission.rules import pooling, speculation
 from ascend_operator.api.base import Object
 from ascend_operator.api.site import Site
-from ascend_operator.api.spec import MAX_DEVICES_PER_ROLE, MAX_REPLICAS, Parallelism, Spec
+from ascend_operator.api.spec import MAX_REPLICAS
 from ascend_operator.cli.commands import explanation
-from ascend_operator.cli.commands.init import recipes
+from ascend_operator.cli.commands.init import families, recipes, sizing
+from ascend_operator.cli.commands.init.families import Family
+from ascend_operator.cli.commands.init.request import Request, count, errors
 from ascend_operator.cli.errors import CommandError
 from ascend_operator.cli.manifests import drafts, reading
-from ascend_operator.engines import args
 from ascend_operator.facts import chips, location
 from ascend_operator.facts.model import ModelFacts
-from ascend_operator.plan import hccl, memory
+from ascend_operator.facts.quantization import scheme_in_name
 from ascend_operator.plan.resolved import ResolvedService
 
 USUAL_LENGTH: Final = 32768
-# An instance is roomy if a rank's KV cache holds this many longest requests.
-_ROOMY_REQUESTS = 4
-# Of the memory budget, what is left for weights and KV cache beside activations.
-_USABLE = 0.9
-# Upstream's guides prefer TP4 for an MoE model's attention.
-_MOE_TENSOR_SIZES = (4, 8, 2, 16, 1)
-_SCHEME_IN_NAME = re.compile(r"w\d+a\d+(c\d+)?", re.IGNORECASE)
-# What a recipe sets for its own checkpoint's quantisation.
-_SCHEME_FLAGS = ("--kv-cache-dtype", "--attention-config", "--additional-config")
+# A config.json alone does not tell these from the chat models that they were made from.
+_POOLING_NAME = re.compile("embed|rerank", re.IGNORECASE)
 
 
-@dataclass
-class _Request:
-    name: str
-    nodes: int
-    max_length: int | None
-    site: Site
-    facts: ModelFacts
-    # The spec's accelerator, pool and model.
-    base: Object
-    remarks: list[str] = field(default_factory=list)
-
-    def resolved(self, spec: Object) -> ResolvedService:
-        return ResolvedService.of(self.name, Spec.model_validate(spec), self.site, self.facts)
+def _checkpoint(uri: str) -> str:
+    return uri.partition("@")[0].rstrip("/").rpartition("/")[2]
 
 
-def _count(number: int, noun: str) -> str:
-    return f"{number} {noun}{'s' * (number != 1)}"
+def _speculation(family: Family, request: Request) -> Object:
+    shape, has_draft = request.facts.shape, "draftUri" in request.base["model"]
+    for way in family.speculation:
+        if (way.weights == "apart") == has_draft and (
+            config := way.config(shape, has_draft=has_draft)
+        ):
+            return {"--speculative-config": config}
+    if has_draft:
+        raise CommandError(
+            f"Upstream gives {family.name} no draft model. Leave out --draft-model, and add "
+            "model.draftUri and --speculative-config to the manifest."
+        )
+    if any(way.weights == "apart" for way in family.speculation):
+        request.remarks.append("Upstream speculates with a DSpark draft: give --draft-model.")
+    return {}
 
 
-def _errors(findings: Iterator[Finding]) -> list[Finding]:
-    return [finding for finding in findings if finding.severity == "error"]
+def _cache_flags(family: Family, request: Request) -> Object:
+    """The 8-bit caches of sparse attention, for a checkpoint that was calibrated for them."""
+    kind = "fp8" if chips.can(request.base["accelerator"]).fp8 else "int8"
+    index = {"--attention-config": {"indexer_kv_dtype": kind}}
+    is_calibrated = (scheme_in_name(request.base["model"]["uri"]) or "").endswith("C8")
+    if request.facts.shape.sparse_attention and is_calibrated:
+        return {"--kv-cache-dtype": kind, **index}
+    return index if family.quantised_index else {}
 
 
-def _holds(service: ResolvedService, requests: int) -> bool:
-    needs = (memory.of(service, role) for role in service.roles.values())
-    return all(
-        need and need.weights.estimate + requests * need.cache.estimate <= need.budget * _USABLE
-        for need in needs
-    )
-
-
-def _scheme(uri: str) -> str | None:
-    found = _SCHEME_IN_NAME.search(uri.rstrip("/").rpartition("/")[2])
-    return found[0].upper() if found else None
-
-
-def _adapted(recipe: Object, request: _Request) -> tuple[Object, list[str]]:
-    """A recipe for the user's checkpoint, and the flags that it loses by that."""
-    spec = {key: value for key, value in recipe.items() if key not in request.base}
-    published, model = recipe["model"], dict(request.base["model"])
-    limit = request.facts.shape.longest_request or published["maxLength"]
-    model["maxLength"] = request.max_length or min(published["maxLength"], limit)
-    unfit = ["--speculative-config"] if "draftUri" in published else []
-    if _scheme(published["uri"]) != _scheme(model["uri"]):
-        unfit += _SCHEME_FLAGS
-    spec = request.base | {"model": model} | spec
-    lost = []
-    for name, role in request.resolved(spec).roles.items():
-        lost += [found.name for found in role.arguments if found.name in unfit]
-        kept = {
-            k: v for k, v in args.settings(role.engine.args, role.profile).items() if k not in unfit
-        }
-        spec[name] = spec[name] | {"args": drafts.flag_words(kept, role.profile)}
-    return spec, list(dict.fromkeys(lost))
-
-
-def _from_recipe(request: _Request) -> Object | None:
-    if not (published := recipes.published_for(request.facts.shape)):
+def _family(request: Request) -> Family | None:
+    """Put the family's flags into the request, and say how far it is known to work."""
+    shape, name = request.facts.shape, _checkpoint(request.base["model"]["uri"])
+    profile = request.resolved(request.base | {"decode": {}}).profile
+    if pooling.task({}, request.facts, profile):
         return None
-    title, recipe = f"The published recipe {published[0]}", published[1]
-    spec, lost = _adapted(recipe, request)
-    service = request.resolved(spec)
-    widest = max(role.layout.tensor for role in service.roles.values())
-    if widest > service.pool.devices_per_node or _errors(topics.check_all(service)):
-        request.remarks.append(f"{title} does not suit this checkpoint on this chip.")
-    elif not _holds(service, 1):
-        request.remarks.append(f"{title} leaves too little memory for this checkpoint.")
-    elif (nodes := explanation.nodes_needed(service)) > request.nodes:
-        request.remarks.append(f"{title} would need {_count(nodes, 'node')}.")
+    if request.facts.has_weights is None and _POOLING_NAME.search(name):
+        request.flags = {"--runner": "pooling"}
+        request.remarks.append("By its name, the model embeds or ranks, and generates nothing.")
+        return None
+    family = families.of(shape, name)
+    if family is None or family.tool_parser is None:
+        request.remarks.append(
+            "No tool parser is known for this model, so a request with tools is refused. To take "
+            "them, add --enable-auto-tool-choice and its --tool-call-parser to args."
+        )
+    if family:
+        request.flags = family.parser_flags | _speculation(family, request)
+        request.flags |= _cache_flags(family, request)
+    if request.flags and family:
+        request.remarks.append(f"{', '.join(request.flags)}: as upstream runs {family.name}.")
+    if family and family.served:
+        request.remarks.append("This architecture has served on the emulator, and not on an NPU.")
     else:
-        chip = recipe["accelerator"]
-        other_chip = f" It was published for {chip}." * (chip != spec["accelerator"])
-        left_out = f" Left out, as they belong to its checkpoint: {', '.join(lost)}." * bool(lost)
-        request.remarks.append(f"{title} gives this layout and these flags.{other_chip}{left_out}")
-        return spec
-    return None
-
-
-def _layouts(service: ResolvedService) -> Iterator[Parallelism]:
-    """From the fewest devices up. Tensor parallelism never leaves a node."""
-    per_node = service.pool.devices_per_node
-    parts = [count for count in range(1, per_node) if per_node % count == 0]
-    for devices in (*parts, *range(per_node, MAX_DEVICES_PER_ROLE + 1, per_node)):
-        if service.shape.experts:
-            for tensor in _MOE_TENSOR_SIZES:
-                if devices % tensor == 0 and per_node % tensor == 0:
-                    yield Parallelism(data=devices // tensor, tensor=tensor, expert=True)
-            continue
-        for tensor in (per_node, *reversed(parts)):
-            if devices % tensor == 0 and devices // tensor <= (service.shape.layers or 1):
-                yield Parallelism(tensor=tensor, pipeline=devices // tensor)
-
-
-def _passing(service: ResolvedService, requests: int, most_devices: int) -> Iterator[Parallelism]:
-    for sizes in takewhile(lambda sizes: sizes.devices <= most_devices, _layouts(service)):
-        trial = service.with_layouts({"decode": sizes})
-        if _holds(trial, requests) and not _errors(topics.check_all(trial)):
-            yield sizes
-
-
-def _from_memory(request: _Request, service: ResolvedService) -> Object:
-    need, pool = memory.of(service, service.roles["decode"]), service.pool
-    if need is None:
-        raise CommandError(
-            "The model's files do not say how large it is. Give its whole folder as --model-config."
+        request.remarks.append(
+            "This architecture has not served through this project, on the emulator or on an NPU."
         )
-    available = request.nodes * pool.devices_per_node
-    experts = service.shape.experts or 0
-    ample = _passing(service, _ROOMY_REQUESTS, available)
-    roomy = next((sizes for sizes in ample if experts % sizes.devices == 0), None)
-    if not (sizes := roomy or next(_passing(service, 1, available), None)):
-        chip, larger = pool.accelerator, next(_passing(service, 1, MAX_DEVICES_PER_ROLE), None)
-        nodes = larger and -(-larger.devices // pool.devices_per_node)
-        raise CommandError(
-            f"The model does not fit {_count(request.nodes, f'{chip} node')}: its weights take "
-            f"about {need.weights.estimate / memory.GIB:,.0f} GiB, beside the KV cache of one "
-            f"request of {need.tokens} tokens. "
-            + (f"It fits {nodes} nodes: give --nodes {nodes}." if nodes else "No layout holds it.")
-            + " A quantised checkpoint or a shorter --max-length needs less."
-        )
-    requests = _count(_ROOMY_REQUESTS if roomy else 1, "longest request")
-    why = f"An instance has {_count(sizes.devices, 'device')}: the fewest that hold the weights "
-    why += f"and, on each rank, the KV cache of {requests}."
-    if sizes.expert:
-        why += f" The experts are spread {'evenly ' * bool(roomy)}over all of them."
-    request.remarks.append(f"{why} Tensor parallelism stays within a node.")
-    parallelism = sizes.model_dump(exclude_defaults=True)
-    return request.base | {"decode": {"parallelism": parallelism} if parallelism else {}}
+    return family
 
 
-def _filling(spec: Object, request: _Request, most_copies: int) -> Object:
+def _laid_out(request: Request, *, split: bool) -> Object:
+    profile = request.resolved(request.base | {"decode": {}}).profile
+    spec = dict(request.base)
+    for role in ("prefill", "decode") if split else ("decode",):
+        spec[role] = {"args": drafts.flag_words(request.flags, profile)} if request.flags else {}
+    if recipe := recipes.fitting(request, split=split):
+        return recipe
+    found = errors(topics.check_all(request.resolved(spec)))
+    _refuse([error for error in found if not topics.BY_ID[error.rule].about_layout])
+    return sizing.smallest(request, spec)
+
+
+def _spec(request: Request, family: Family | None, split: bool | None) -> Object:
+    """Without the user's word, it is split where upstream splits on so many nodes."""
+    least = family and family.split_nodes.get(request.base["accelerator"])
+    if split is None and least and request.nodes >= least:
+        try:
+            spec = _laid_out(request, split=True)
+        except sizing.NoRoomError:
+            request.remarks.append("The nodes hold this checkpoint only once, so it is not split.")
+        else:
+            request.remarks.append(
+                f"Upstream splits prefill from decode from {least} nodes up: see --no-split."
+            )
+            return spec
+    return _laid_out(request, split=bool(split))
+
+
+def _filling(spec: Object, request: Request, most_copies: int) -> Object:
     """The spec with as many copies of its instances as the nodes hold."""
     service = request.resolved(spec)
     counts = {role: explanation.instances(service, role) for role in service.roles}
-    devices = sum(count * service.roles[role].layout.devices for role, count in counts.items())
+    devices = sum(each * service.roles[role].layout.devices for role, each in counts.items())
     most = request.nodes * service.pool.devices_per_node // devices
     for copies in range(min(most, most_copies, MAX_REPLICAS // max(counts.values())), 1, -1):
         filled = spec | {
-            role: {"replicas": None} | spec[role] | {"replicas": count * copies}
-            for role, count in counts.items()
+            role: {"replicas": None} | spec[role] | {"replicas": each * copies}
+            for role, each in counts.items()
         }
         if explanation.nodes_needed(request.resolved(filled)) <= request.nodes:
             return filled
     return spec
 
 
-def _with_buffers(spec: Object, request: _Request) -> Object:
-    """Drop a recipe's HCCL buffer where MC2 needs more, so that the operator derives it."""
-    service = request.resolved(spec)
-    for name, role in service.roles.items():
-        given, needed = hccl.buffer_mib(role), hccl.mc2_buffer_mib(service, role)
-        if given and needed and given < needed:
-            others = [v for v in spec[name]["env"] if v["name"] != hccl.BUFFER_VARIABLE]
-            spec = spec | {name: spec[name] | {"env": others}}
+def _with_copies(spec: Object, request: Request, arguments: argparse.Namespace) -> Object:
+    """`replicas` wins over kubectl scale, so it is written only for those who ask for a number."""
+    filled = _filling(spec, request, arguments.replicas or MAX_REPLICAS)
+    if filled == spec:
+        return spec
+    roles = request.resolved(spec).roles
+    if arguments.nodes or arguments.replicas:
+        request.remarks.append(
+            "While a role has replicas, the operator undoes kubectl scale. Remove that field to "
+            "scale by command or by an autoscaler."
+        )
+        return filled
+    commands = " and ".join(
+        f"kubectl scale air/{request.name}-{role} --replicas={filled[role]['replicas']}"
+        for role in roles
+    )
+    request.remarks.append(f"The node has room for more: run {commands}, or give --nodes 1.")
     return spec
 
 
 def _model(arguments: argparse.Namespace, facts: ModelFacts, remarks: list[str]) -> Object:
     model: Object = {"uri": arguments.model}
-    limit, scheme = facts.shape.longest_request or 0, _scheme(arguments.model)
+    limit, scheme = facts.shape.longest_request or 0, scheme_in_name(arguments.model)
     if length := arguments.max_length or (USUAL_LENGTH if limit > USUAL_LENGTH else None):
         model["maxLength"] = length
     if facts.model_slim:
@@ -207,11 +168,13 @@ def _model(arguments: argparse.Namespace, facts: ModelFacts, remarks: list[str])
     elif scheme and facts.has_weights is None and not facts.shape.quantization:
         model["quantization"] = "ascend"
         remarks.append(
-            f"By its name, the checkpoint is ModelSlim's {scheme}; its weights count as 8 bits. "
+            f"By its name, the checkpoint is ModelSlim's {scheme}, and its weights are counted so. "
             "Give its whole folder as --model-config to have them measured."
         )
     if not chips.can(arguments.accelerator).bfloat16 and facts.shape.dtype == "bfloat16":
         model["dtype"] = "float16"
+    if arguments.draft_model:
+        model["draftUri"] = arguments.draft_model
     if arguments.trust_remote_code:
         model["trustRemoteCode"] = True
     return model
@@ -230,29 +193,25 @@ def _facts(arguments: argparse.Namespace) -> ModelFacts:
     )
 
 
-def _refuse(errors: list[Finding]) -> None:
-    if errors:
-        trust = any(error.field == "spec.model.trustRemoteCode" for error in errors)
-        hint = ["To set that field, give --trust-remote-code."] * trust
-        raise CommandError("\n  ".join(["No manifest is accepted:", *map(str, errors), *hint]))
+def _refuse(found: list[Finding]) -> None:
+    if found:
+        trust = any(error.field == "spec.model.trustRemoteCode" for error in found)
+        hint = ["To set that field, give --trust-remote-code."] if trust else []
+        raise CommandError("\n  ".join(["No manifest is accepted:", *map(str, found), *hint]))
 
 
 def _summary(service: ResolvedService, nodes: int) -> Iterator[str]:
     for name, role in service.roles.items():
-        count, tokens = (
-            explanation.instances(service, name),
-            explanation.cache_tokens(service, role),
-        )
-        text = (
-            f"{name}: {_count(count, 'instance')} of {explanation.parallelism_words(role.layout)}."
-        )
-        holds = f" The KV cache holds at most about {tokens or 0:,} tokens on each data rank."
-        yield text + holds * bool(tokens)
+        instances = count(explanation.instances(service, name), "instance")
+        text = f"{name}: {instances} of {explanation.parallelism_words(role.layout)}."
+        if tokens := explanation.cache_tokens(service, role):
+            text += f" The KV cache holds at most about {tokens:,} tokens on each data rank."
+        yield text
     length, limit = service.spec.model.max_length, service.shape.longest_request
     if length and limit and length < limit:
         yield f"Requests are limited to {length} of the model's {limit} tokens: see --max-length."
     yield (
-        f"It takes {explanation.nodes_needed(service)} of {_count(nodes, 'node')}. The figures "
+        f"It takes {explanation.nodes_needed(service)} of {count(nodes, 'node')}. The figures "
         "come from the model's sizes, and say nothing of throughput: measure with aisctl bench."
     )
 
@@ -264,19 +223,14 @@ def run(arguments: argparse.Namespace) -> int:
     base: Object = {"accelerator": arguments.accelerator}
     base |= {"pool": arguments.pool} if arguments.pool else {}
     base["model"] = _model(arguments, facts, remarks)
-    name = arguments.name or drafts.name_for(arguments.model)
-    request = _Request(name, arguments.nodes, arguments.max_length, site, facts, base, remarks)
-    _refuse(review(name, base | {"decode": {}}, site, None).errors)
-    if not (spec := _from_recipe(request)):
-        service = request.resolved(base | {"decode": {}})
-        errors = _errors(topics.check_all(service))
-        _refuse([error for error in errors if not topics.BY_ID[error.rule].about_layout])
-        spec = _from_memory(request, service)
-    spec = _filling(_with_buffers(spec, request), request, arguments.replicas or MAX_REPLICAS)
+    name, nodes = arguments.name or drafts.name_for(arguments.model), arguments.nodes or 1
+    request = Request(name, nodes, arguments.max_length, site, facts, base, remarks=remarks)
+    # A draft is not used until the roles have their flags.
+    early = review(name, base | {"decode": {}}, site, None).errors
+    _refuse([error for error in early if error.rule != speculation.DRAFT.id])
+    spec = _with_copies(_spec(request, _family(request), arguments.split), request, arguments)
     verdict = review(name, spec, site, facts)
     _refuse(verdict.errors)
     drafts.print_manifest(name, spec)
-    drafts.print_remarks(
-        [*remarks, *_summary(request.resolved(spec), request.nodes)], verdict.warnings
-    )
+    drafts.print_remarks([*remarks, *_summary(request.resolved(spec), nodes)], verdict.warnings)
     return 0
