@@ -218,6 +218,18 @@ def test_embeddings_scores_and_ranks_agree_with_transformers(embed, expected):
     assert pooled["data"] == pytest.approx(vectors[query], abs=1e-4)
 
 
+def test_bench_measures_embeddings_against_a_target(cluster, embed):
+    refused = cluster.aisctl("bench", "embed", "--token-seconds=1")
+    assert "Give --request-seconds" in refused.stderr
+    words = ("--input-tokens=16", "--requests=4", "--request-seconds=600", "-o=json")
+    result = cluster.aisctl("bench", "embed", *words)
+    assert result.returncode == 0, result.stderr
+    run = json.loads(result.stdout)
+    assert run["fit"] == {"users": 4, "missedAt": None}
+    assert [(p["concurrency"], p["completed"]) for p in run["points"]] == [(1, 4), (2, 4), (4, 4)]
+    assert all(0 < p["latencyMedianMs"] <= p["latencyP99Ms"] for p in run["points"])
+
+
 def test_a_model_of_another_kind_says_so(chat, embed):
     with pytest.raises(openai.NotFoundError, match="does not serve /v1/embeddings"):
         chat.openai.embeddings.create(model="chat", input="w5")
