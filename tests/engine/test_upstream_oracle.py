@@ -329,7 +329,9 @@ def results(release, tmp_path_factory):
         variables = os.environ | releases.variables(release)
         variables |= {"SOC_VERSION": SOC_VERSIONS[chip], "HF_HUB_OFFLINE": "1"}
         variables["ASCEND_SANDBOX_CHIP"] = "A3" if chip == "A3" else "A2"
-        variables.pop("VLLM_USE_V2_MODEL_RUNNER", None)
+        # The suite sets these for its own engines. Here only a rendered pod may.
+        for name in ("VLLM_USE_V2_MODEL_RUNNER", "VLLM_USE_BREAKABLE_CUDAGRAPH"):
+            variables.pop(name, None)
         with (folder / f"{chip}.log").open("w") as log:
             command = [sys.executable, __file__, release, chip, folder / chip]
             # 0.35 makes folders where it is started.
