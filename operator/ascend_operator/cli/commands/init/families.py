@@ -86,7 +86,9 @@ _GLM_MTP = Speculation("deepseek_mtp", 3, eager=True)
 _DEEPSEEK_V4 = Family(
     "DeepSeek-V4-Flash",
     ("DeepseekV4For",),
-    *["deepseek_v4"] * 3,
+    tool_parser="deepseek_v4",
+    reasoning_parser="deepseek_v4",
+    tokenizer_mode="deepseek_v4",
     speculation=(Speculation("dspark", 5, "block", eager=True), Speculation("mtp", 1, eager=True)),
     split_nodes={"A2": 4, "A3": 2, "A5": 2},
     quantised_index=True,
@@ -102,7 +104,9 @@ _DEEPSEEK_V3 = Family(
 _KIMI_K3 = Family(
     "Kimi-K3",
     ("KimiK3",),
-    *["kimi_k3"] * 3,
+    tool_parser="kimi_k3",
+    reasoning_parser="kimi_k3",
+    tokenizer_mode="kimi_k3",
     speculation=(Speculation("dspark", 7, "apart", eager=True),),
     split_nodes={"A3": 8, "A5": 8},
 )
@@ -128,7 +132,9 @@ FAMILIES: Final = (
     Family(
         "DeepSeek-V4.1",
         ("DeepseekV41",),
-        *["deepseek_v41"] * 3,
+        tool_parser="deepseek_v41",
+        reasoning_parser="deepseek_v41",
+        tokenizer_mode="deepseek_v41",
         speculation=(Speculation("dspark", 5, "always"),),
         split_nodes={"A2": 2, "A3": 2, "A5": 2},
     ),
@@ -191,7 +197,14 @@ FAMILIES: Final = (
         speculation=(_QWEN_MTP,),
         split_nodes={"A2": 2, "A3": 2, "A5": 2},
     ),
-    Family("Qwen4", ("Qwen4Moe",), *["qwen4"] * 3, speculation=(_MTP,)),
+    Family(
+        "Qwen4",
+        ("Qwen4Moe",),
+        tool_parser="qwen4",
+        reasoning_parser="qwen4",
+        tokenizer_mode="qwen4",
+        speculation=(_MTP,),
+    ),
     # These do not think, and the reasoning parser would take their whole answer for thought.
     replace(
         _QWEN3,
