@@ -613,6 +613,19 @@ BROKEN = [
         "router: {limits: {maxBodyBytes: 1000000000}}",
     ),
     ("no-serving-path", "prefill.replicas", "prefill: {replicas: 0}"),
+    ("autoscale", "decode.replicas", "decode: {replicas: 1, autoscale: {max: 2}}"),
+    ("autoscale", "decode.autoscale", "decode: {autoscale: {min: 3, max: 2}}"),
+    ("autoscale", "scaling.idleSeconds", "scaling: {idleSeconds: 60}"),
+    (
+        "autoscale",
+        "scaling.targets.firstTokenSeconds",
+        "prefill: {}, decode: {autoscale: {max: 2}}, scaling: {targets: {firstTokenSeconds: 2}}",
+    ),
+    (
+        "scaling-bounds",
+        "scaling",
+        "prefill: {autoscale: {max: 1}}, scaling: {minPrefillPerDecode: 2}",
+    ),
     ("scaling-bounds", "scaling", "scaling: {minPrefillPerDecode: 1}"),
     (
         "scaling-bounds",
