@@ -18,6 +18,7 @@ from ascend_operator.admission.rules import (
     basics,
     engine_limits,
     expert_dispatch,
+    exposure,
     ffn,
     kv_pool,
     kv_transfer,
@@ -43,7 +44,7 @@ MODULES: Final = (
     *(schema, basics, model, model_cache, quantization, adapters, pooling),
     *(parallelism, layer_partition),
     *(memory, kv_transfer, kv_pool, ffn, expert_dispatch, speculation, arguments, engine_limits),
-    *(ascend_options, variables, pod_templates, nodes, runtime, operations, waivers),
+    *(ascend_options, variables, pod_templates, nodes, runtime, operations, exposure, waivers),
 )
 RULES: Final = {
     module: [rule for rule in vars(module).values() if isinstance(rule, Rule)] for module in MODULES

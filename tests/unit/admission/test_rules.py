@@ -45,6 +45,10 @@ def container(fields):
     return pod(f"containers: [{{name: engine, {fields}}}]")
 
 
+def of_router(fields):
+    return pod(f"containers: [{{name: router, {fields}}}]", "router")
+
+
 def sizes(fields, role="decode"):
     return f"{role}: {{parallelism: {{{fields}}}}}"
 
@@ -77,6 +81,23 @@ EXPERT_FFN = "accelerator: A3, ffn: {parallelism: {data: 2, expert: true}"
 
 # The rule, the start of its field after "spec.", the change, and what `judge` else takes.
 BROKEN = [
+    ("router-open", "router.service.type", "router: {service: {type: NodePort}}"),
+    ("router-open", "router.podTemplate.spec.hostNetwork", pod("hostNetwork: true", "router")),
+    (
+        "router-open",
+        "router.podTemplate",
+        of_router("ports: [{containerPort: 8000, hostPort: 80}]"),
+    ),
+    ("router-open", "router", "router: {allowAnonymous: true, apiKeySecret: {name: a, key: b}}"),
+    ("router-open", "router.parentRefs", "router: {parentRefs: [{name: public}]}"),
+    ("router-version", "router.podTemplate", of_router("image: 'ascend-operator:0.1.0'")),
+    ("router-version-unknown", "router.podTemplate", of_router("image: mine")),
+    ("engine-server", "decode.env[0]", env("VLLM_USE_RUST_FRONTEND", "1")),
+    ("media-variable", "decode.env[0]", env("VLLM_IMAGE_FETCH_TIMEOUT", "60")),
+    *(
+        ("media-host", "model.mediaHosts[0]", f"model: {{mediaHosts: ['{entry}']}}")
+        for entry in ("http://minio.svc", "*.svc", "a b", "minio:99999")
+    ),
     ("unknown-field", "model.max_length", "model: {max_length: 5}"),
     ("unknown-field", "replicas", "replicas: 2"),
     ("field-value", "decode.replicas", "decode: {replicas: '2'}"),
@@ -642,6 +663,9 @@ BROKEN = [
 ]
 
 SOUND = [
+    ("router: {service: {type: LoadBalancer}, allowAnonymous: true}",),
+    ("router: {service: {type: NodePort}, apiKeySecret: {name: a, key: b}}",),
+    ("model: {mediaHosts: [minio, 'minio.storage.svc:9000', '[fd00::1]:80']}",),
     ("",),
     ("model: {maxLength: 40960}",),
     ("model: {maxLength: 65536}, " + args("--hf-overrides.max_position_embeddings=65536"),),
