@@ -1,25 +1,36 @@
-"""The makers' own clients against real engines: three dialects, tools, adapters and embeddings."""
+"""The makers' own clients against real engines: three dialects, tools, adapters and embeddings.
 
+They reach each service by itself, and then both through a gateway.
+"""
+
+import contextlib
 import json
+import math
+import ssl
 import subprocess
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 
 import anthropic
 import openai
 import pytest
 
+from ascend_operator.api.base import GATEWAY_LABEL
 from ascend_runtime.router.protocol.inference import CHAT, COMPLETIONS
 from ascend_runtime.router.protocol.requests import inference_of
 from ascend_runtime.router.streams.continuation import Continuation
 from ascend_runtime.router.streams.plain_text import PlainText
 from ascend_sandbox.cluster.layout import Settings
+from ascend_sandbox.sandbox import bundled
 from ascend_sandbox.supply import models as hub
 from ascend_sandbox.supply import software
-from tests.cluster.cluster import Cluster, manifest
+from tests.cluster.cluster import Cluster, manifest, uids, until
+from tests.cluster.gateways import Gateway, tenant
 from tests.cluster.served import DECODE, EXACT, engine_client
-from tests.support import models
+from tests.support import models, prometheus, scraping, traefik
+from tests.support.marks import extended
 from tests.support.router_clients import DIALECTS, Clients
 
 ROLE = {
@@ -34,15 +45,21 @@ ROLE = {
 }
 MODEL = {"uri": "pvc://models/chat", "dtype": "float32", "maxLength": 512}
 ADAPTERS = [{"name": name, "uri": f"pvc://models/{name}"} for name in ("sql", "poems")]
+KEY, GATEWAY = "of-the-service", {"namespace": "platform", "name": "llm"}
 SERVICES = {
     "chat": {
         "accelerator": "A2",
         "model": MODEL | {"adapters": ADAPTERS},
         "prefill": ROLE,
         "decode": ROLE,
-        "router": {"limits": {"maxBodyBytes": 100_000}},
+        "router": {
+            "limits": {"maxBodyBytes": 100_000},
+            "apiKeySecret": {"name": "keys", "key": "chat"},
+            "gateways": [GATEWAY],
+        },
     },
     "embed": {
+        "router": {"gateways": [GATEWAY]},
         "accelerator": "A2",
         "model": {"uri": f"hf://{models.EMBEDDER}", "dtype": "float32"},
         "decode": {"graphMode": "Eager"},
@@ -70,6 +87,7 @@ def cluster(folder):
     with Cluster.running("routes", Settings(nodes=("A2",))) as running:
         running.install(replicas=1)
         running.provide_models(folder)
+        running.kubectl("create", "secret", "generic", "keys", f"--from-literal=chat={KEY}")
         running.apply(*(manifest(name, spec) for name, spec in SERVICES.items()))
         yield running
 
@@ -77,7 +95,7 @@ def cluster(folder):
 def clients_of(cluster, name):
     cluster.settle(name, 700, may_fail=False)
     with cluster.url(name) as url:
-        yield Clients(url)
+        yield Clients(url, KEY)
 
 
 @pytest.fixture(scope="module")
@@ -237,3 +255,129 @@ def test_a_model_of_another_kind_says_so(chat, embed):
         chat.openai.audio.transcriptions.create(model="chat", file=("a.wav", b"RIFF"))
     with pytest.raises(openai.NotFoundError, match="does not serve /v1/chat/completions"):
         embed.ask("chat", "embed", "w5", 1, stream=False)
+
+
+@pytest.fixture(scope="module")
+def gateway(cluster):
+    """In another namespace than its services, of which `chat` has keys."""
+    found = Gateway(cluster, namespace=GATEWAY["namespace"])
+    keys = [f"--from-literal={name}=key-of-{name}" for name in ("search", "support")]
+    cluster.kubectl("create", "namespace", found.namespace)
+    cluster.kubectl("create", "secret", "generic", "tenants", "-n", found.namespace, *keys)
+    served = {"assistant": "chat", "sql": "chat", "embed": "embed"}
+    models = [
+        {"name": name, "services": [{"namespace": "default", "name": service}]}
+        for name, service in served.items()
+    ]
+    tenants = [tenant("search"), tenant("support", models=["assistant"])]
+    cluster.apply(found.manifest(models=models, tenants=tenants))
+    for name in SERVICES:
+        cluster.settle(name, 700, may_fail=False)
+    found.wait("ModelsResolved", "Resolved")
+    found.wait()
+    with cluster.sandbox.forward(*cluster.sandbox.service_address("llm", found.namespace)) as port:
+        found.url = f"http://127.0.0.1:{port}"
+        yield found
+
+
+def test_two_tenants_at_one_address_share_neither_models_nor_a_cache(gateway, expected):
+    search, support = (Clients(gateway.url, f"key-of-{name}") for name in ("search", "support"))
+    assert [model.id for model in support.openai.models.list()] == ["assistant"]
+    with pytest.raises(openai.NotFoundError):
+        support.openai.embeddings.create(model="embed", input="w5")
+    text, vector = next(iter(expected["embeddings"].items()))
+    embedded = search.openai.embeddings.create(model="embed", input=text)
+    assert embedded.data[0].embedding == pytest.approx(vector, abs=1e-4)
+    adapted = search.ask("responses", "sql", expected["question"], NEW_TOKENS, stream=True)
+    assert adapted.text.split() == expected["answers"]["sql"]
+
+    long = " ".join(["w450"] * 189)
+    told = [
+        [clients.ask(d, "assistant", long, 2, stream=d != "responses").usage for d in DIALECTS]
+        for clients in (search, support)
+    ]
+    assert told == [[(190, 0, 2), (190, 128, 2), (190, 128, 2)]] * 2
+    (pod,) = gateway.pods()
+    metrics = gateway.cluster.metrics(pod, 9000, gateway.namespace)
+    series = 'ais_gateway_tokens_total{{kind="{}",model="{}",tenant="{}"}}'
+    kinds = ("prompt", "cached", "completion")
+    assert [metrics[series.format(kind, "assistant", "support")] for kind in kinds] == [570, 256, 6]
+    assert metrics[series.format("prompt", "embed", "search")] == embedded.usage.prompt_tokens
+    log = until(lambda: (said := gateway.aisctl("logs").stdout).count('"support"') == 5 and said)
+    assert "key-of" not in log
+
+
+@extended
+def test_a_new_tenant_needs_no_restart_and_a_new_key_pair_fails_no_request(gateway):
+    cluster, pods = gateway.cluster, uids(gateway.pods())
+    change = {"stringData": {"late": "key-of-late"}}
+    cluster.patch("secret", "tenants", change, "-n", gateway.namespace)
+    gateway.edit(tenants=[*gateway.get()["spec"]["tenants"], tenant("late")])
+    clients = Clients(gateway.url, "key-of-late")
+
+    def is_answered():
+        with contextlib.suppress(openai.AuthenticationError):
+            return clients.ask("chat", "assistant", "w5", 1, stream=True).text
+
+    until(is_answered)
+    assert uids(gateway.pods()) == pods
+
+    (old_key,) = gateway.get()["status"]["publicKeys"]
+    cluster.kubectl("delete", "secret", "-n", gateway.namespace, "-l", GATEWAY_LABEL)
+    cluster.kubectl("rollout", "restart", "-n", gateway.namespace, "deployment/llm-gateway")
+
+    def is_replaced():
+        assert is_answered()
+        return old_key not in gateway.get()["status"]["publicKeys"]
+
+    until(is_replaced, explain=lambda: gateway.aisctl("status").stdout)
+    assert is_answered() and uids(gateway.pods()).isdisjoint(pods)
+
+
+@extended
+def test_traefik_takes_the_routes_of_a_gateway_and_a_service_and_ends_tls(gateway, expected):
+    cluster = gateway.cluster
+    traefik.install_definitions(cluster)
+    address, certificate = traefik.start(cluster)
+    public = [{"name": "public", "namespace": "default"}]
+    gateway.edit(parentRefs=public, hostnames=[traefik.HOST])
+    cluster.edit("chat", router={"parentRefs": public, "hostnames": ["chat.example.com"]})
+    gateway.wait("Routed", "Accepted")
+    cluster.wait("chat", "Routed", "Accepted")
+    trust = ssl.create_default_context(cadata=certificate)
+    with cluster.sandbox.forward(address, traefik.PORT) as port:
+        for key, model, host in (
+            ("key-of-support", "assistant", traefik.HOST),
+            (KEY, "chat", "chat.example.com"),
+        ):
+            clients = Clients(f"https://{traefik.HOST}:{port}", key)
+            http = openai.DefaultHttpxClient(verify=trust, headers={"Host": host}, trust_env=False)
+            clients.openai = clients.openai.with_options(http_client=http)
+            until(partial(is_listed, clients, model))
+            reply = clients.ask("chat", model, expected["question"], NEW_TOKENS, stream=True)
+            assert reply.text.split() == expected["answers"]["chat"]
+    gateway.edit(parentRefs=None, hostnames=None)
+    until(lambda: not cluster.get("httproutes", "-n", gateway.namespace))
+
+
+def is_listed(clients, model):
+    """Traefik writes a route's status a moment before it serves the route."""
+    with contextlib.suppress(openai.NotFoundError, openai.APIConnectionError):
+        return model in [found.id for found in clients.openai.models.list()]
+
+
+@extended
+def test_every_panel_of_the_gateways_dashboard_has_data(gateway):
+    cluster, clients = gateway.cluster, Clients(gateway.url, "key-of-search")
+    text = bundled("charts/ascend-operator/files/gateway-dashboard.json").read_text()
+    panels = json.loads(text.replace("$gateway", "llm").replace("$__range", "1h"))["panels"]
+    queries = [target["expr"] for panel in panels for target in panel["targets"]]
+    with cluster.sandbox.forward(scraping.start_prometheus(cluster), scraping.PORT) as port:
+        api = prometheus.Prometheus(port)
+        until(api.is_ready)
+
+        def without_data():
+            clients.ask("chat", "assistant", "w5", 1, stream=True)
+            return [query for query in queries if all(map(math.isnan, api.values(query)))]
+
+        until(lambda: not without_data(), explain=without_data)
