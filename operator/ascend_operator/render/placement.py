@@ -13,7 +13,7 @@ _REQUIRED = "requiredDuringSchedulingIgnoredDuringExecution"
 _PREFERRED = "preferredDuringSchedulingIgnoredDuringExecution"
 
 
-def may_straddle_superpods(service: ResolvedService) -> bool:
+def _may_straddle_superpods(service: ResolvedService) -> bool:
     """Whether the chip needs an expert group in one superpod, and no setting sees to that."""
     pool = service.pool
     by_policy = pool.volcano and volcano.keeps_in_one_superpod(pool.policy)
@@ -46,7 +46,7 @@ def constrain(pod_spec: Object, service: ResolvedService, instance: list[layout.
         return
     if key := service.pool.topology_key:
         _add_affinity(pod_spec, _REQUIRED, _with_own_instance(service.name, key))
-    elif may_straddle_superpods(service):
+    elif _may_straddle_superpods(service):
         # A required term rules out every node that lacks the label, so the controller adds one
         # only when it has seen the nodes.
         term = _with_own_instance(service.name, SUPERPOD_LABEL)

@@ -1,4 +1,4 @@
-"""The rules on privileged pods, superpods and Volcano's policies."""
+"""The rules on privileged pods and Volcano's policies."""
 
 import itertools
 
@@ -85,29 +85,6 @@ def test_pod_sizes_are_those_that_the_sandboxs_scheduler_takes(policy, pods):
         annotations = {"huawei.com/schedule_policy": policy, "sp-block": str(devices * pods)}
         refusal = volcano.why_invalid(annotations, devices, pods, devices * pods)
         assert (refusal is None) == (devices in sizes)
-
-
-@pytest.mark.parametrize(
-    ("changes", "accelerator", "pool", "warns"),
-    [
-        (f"decode: {{{EXPERTS}}}", "A3", {}, True),
-        (f"decode: {{{EXPERTS}}}", "A3", {"scheduler": "volcano"}, True),
-        (f"decode: {{{EXPERTS}}}", "A3", {"topologyKey": "example.org/superpod"}, False),
-        (
-            f"decode: {{{EXPERTS}}}",
-            "A3",
-            {"scheduler": "volcano", "policy": "chip2-node16-sp"},
-            False,
-        ),
-        (f"decode: {{{EXPERTS}}}, topologyKey: example.org/superpod", "A3", {}, False),
-        ("ffn: {connector: CAMP2P}", "A3", {}, True),
-        ("ffn: {connector: P2P}", "A3", {}, False),
-        (f"decode: {{{EXPERTS}}}", "A2", {}, False),
-        ("decode: {parallelism: {data: 16, expert: true}}", "A3", {}, False),
-    ],
-)
-def test_experts_that_could_straddle_superpods(changes, accelerator, pool, warns):
-    assert ("superpod" in rules(findings(changes, accelerator, **pool))) == warns
 
 
 def test_the_multilevel_policy_takes_whole_nodes_and_is_told_how_many():

@@ -13,11 +13,6 @@ SUPPORT = Rule(
     "Beside an FFN role it needs a prefill role.",
 )
 OWNED = Rule("kv-pool-owned", "No variable sets the pool's keys, master or size.")
-LOAD_FAILURE = Rule(
-    "kv-pool-load-failure",
-    "The engine can recompute blocks that it fails to load from the pool.",
-    "warning",
-)
 
 _OWNERS = {
     contract.KV_POOL_SEED: "It keeps revisions from reading each other's entries.",
@@ -47,6 +42,3 @@ def check(service: ResolvedService) -> Findings:
     given = {*role.variables, *(variable.name for variable in role.engine.env)}
     for variable in sorted(given & _OWNERS.keys()):
         yield OWNED.at(f"spec.{name}.env", f"{variable} is set. {_OWNERS[variable]}", "Remove it.")
-    if role.shape.hybrid:
-        message = "With a hybrid model, a request fails if an instance stops while it is read from."
-        yield LOAD_FAILURE.at("spec.kvPool", message, "Let clients retry, or remove spec.kvPool.")

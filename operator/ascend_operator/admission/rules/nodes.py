@@ -3,11 +3,11 @@
 from ascend_operator.admission.findings import Findings, Rule, correction, one_of, quote
 from ascend_operator.api.spec import MAX_DEVICES_PER_ROLE
 from ascend_operator.facts.chips import CHIPS
-from ascend_operator.facts.pools import SUPERPOD_LABEL, NodePool
+from ascend_operator.facts.pools import NodePool
 from ascend_operator.facts.volcano import POLICIES
 from ascend_operator.plan import layout
 from ascend_operator.plan.resolved import ResolvedService
-from ascend_operator.render import engine_pod, placement
+from ascend_operator.render import engine_pod
 
 POLICY = Rule(
     "volcano-policy",
@@ -16,11 +16,6 @@ POLICY = Rule(
 )
 PRIVILEGED = Rule(
     "privileged-part-of-node", "A privileged engine pod takes a whole node.", waivable=True
-)
-SUPERPOD = Rule(
-    "superpod",
-    "On A3, something keeps pods that share experts or CAMP2P in one superpod.",
-    "warning",
 )
 
 
@@ -59,16 +54,6 @@ def _role(service: ResolvedService, name: str) -> Findings:
             f"A privileged container sees all {pool.devices_per_node} NPUs of its node. This pod "
             f"holds {devices}, and its ranks would use those of other pods.",
             "Remove it: the Ascend container runtime gives the pod its devices.",
-        )
-    is_expert_group = role.layout.expert and service.holds_experts(role) and len(members) > 1
-    shares_windows = name == "ffn" and service.spec.ffn and service.spec.ffn.connector == "CAMP2P"
-    if (is_expert_group or shares_windows) and placement.may_straddle_superpods(service):
-        what = "Its experts span pods" if is_expert_group else "CAMP2P joins its pods to decode's"
-        yield SUPERPOD.at(
-            role.layout_field,
-            f"{what}, and that works only within one superpod.",
-            f"Set pools.{pool.name}.topologyKey to {SUPERPOD_LABEL} in the Helm values; "
-            "`aisctl doctor` does so where the nodes have that label.",
         )
 
 
