@@ -12,8 +12,7 @@ spec:
   prefill:
     args: [--max-num-batched-tokens=256, --max-num-seqs=8]
   decode:
-    # Few batch sizes and no torch.compile shorten the start; graphs are captured all the same.
-    args: [--max-num-batched-tokens=64, --max-num-seqs=2, '--compilation-config={"mode": 0}']
+    args: [--max-num-batched-tokens=64, --max-num-seqs=2]
     graphMode: FullDecodeOnly
     dbo: {enabled: true, decodeTokenThreshold: 2, prefillTokenThreshold: 2}
   ffn: {connector: P2P}

@@ -520,8 +520,7 @@ spec:
                     type: string
                   timeoutSeconds:
                     default: 120
-                    description: How long a peer may be silent, or one layer take, before the instance
-                      fails.
+                    description: How long a peer may be silent, or a step stall, before the instance fails.
                     maximum: 86400
                     minimum: 5
                     type: integer
@@ -845,8 +844,8 @@ spec:
                     - V1
                     - V2
                     type: string
-                    description: 'Default: V2 on every role with an ffn or the AscendC sampler, else vllm-ascend''s
-                      own.'
+                    description: 'For releases before 0.35, which has only V2. Default: V2 on every role
+                      with an ffn or the AscendC sampler, else vllm-ascend''s own.'
                   sampler:
                     default: Native
                     description: AscendC filters top-k and top-p with this project's kernel.

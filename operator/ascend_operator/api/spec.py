@@ -159,7 +159,7 @@ class Ffn(Engine):
     connector: Literal["P2P", "CAMP2P"] = "P2P"
     """How rows travel: P2P by HCCL send and receive, CAMP2P by AscendC kernels on A3."""
     timeout_seconds: Annotated[int, Field(ge=5, le=86400)] = 120
-    """How long a peer may be silent, or one layer take, before the instance fails."""
+    """How long a peer may be silent, or a step stall, before the instance fails."""
 
 
 class KvTransfer(Model):
@@ -293,7 +293,8 @@ class Runtime(Model):
     Without an image, it chooses that release's. Default: the one in the image's tag, or else the
     project's pin when the image is first accepted, with a warning."""
     model_runner: Literal["V1", "V2"] | None = None
-    """Default: V2 on every role with an ffn or the AscendC sampler, else vllm-ascend's own."""
+    """For releases before 0.35, which has only V2. Default: V2 on every role with an ffn or the
+    AscendC sampler, else vllm-ascend's own."""
     sampler: Literal["Native", "AscendC"] = "Native"
     """AscendC filters top-k and top-p with this project's kernel."""
 

@@ -1,6 +1,9 @@
 """Files that derive from the code say what the code says."""
 
 import re
+import subprocess
+import sys
+from pathlib import Path
 
 import pytest
 import yaml
@@ -48,8 +51,18 @@ def test_demo_manifest_is_short():
     assert {"prefill", "decode", "ffn"} <= yaml.safe_load(text)["spec"].keys()
 
 
+def _readme_manifests():
+    return re.findall(r"```yaml\n(.*?)```", (generate.ROOT / "README.md").read_text(), re.S)
+
+
+def test_the_readme_opens_with_a_manifest_that_is_accepted(tmp_path):
+    (tmp_path / "first.yaml").write_text(_readme_manifests()[0])
+    aisctl = Path(sys.executable).with_name("aisctl")
+    subprocess.run([aisctl, "validate", tmp_path / "first.yaml"], check=True)
+
+
 def test_the_readme_shows_the_manifest_that_the_demo_serves():
-    (shown,) = re.findall(r"```yaml\n(.*?)```", (generate.ROOT / "README.md").read_text(), re.S)
+    _, shown = _readme_manifests()
     assert shown in (generate.ROOT / "examples/demo.yaml").read_text()
 
 
