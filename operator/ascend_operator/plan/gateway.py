@@ -25,6 +25,7 @@ class Offer:
     port: int
     is_ready: bool
     capacity: int
+    is_asleep: bool = False
 
 
 def named_gateways(router: Router) -> frozenset[Key]:
@@ -119,7 +120,11 @@ def resolve(
         for side in used:
             (namespace, service), offer = side.service, offers[side.service]
             services[f"{namespace}/{service}"] = ServiceConfig(
-                f"{service}.{namespace}.svc", offer.port, offer.is_ready, offer.capacity
+                f"{service}.{namespace}.svc",
+                offer.port,
+                offer.is_ready,
+                offer.capacity,
+                offer.is_asleep,
             )
         # A listed model without services gets 503. A name that is merely left out stays unknown.
         if used or spec.models:

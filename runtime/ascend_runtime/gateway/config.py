@@ -21,6 +21,8 @@ class ServiceConfig:
     is_ready: bool = True
     # The requests that it can work on at once, from all of the gateway's replicas together.
     capacity: int = 2048
+    # It is idle, and a request wakes it.
+    is_asleep: bool = False
 
 
 @dataclass(frozen=True, slots=True)

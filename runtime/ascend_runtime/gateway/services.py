@@ -70,7 +70,8 @@ def choose(sides: Sequence[Side], conversation: bytes, failed: Collection[Side] 
     """Choose by weighted rendezvous hashing, among sides that all have a weight.
 
     Every replica chooses alike, and a change of weights moves only the conversations that it must.
-    If no side is ready, one is chosen all the same: its router may hold the request, or wake it.
+    A sleeping side keeps its share, since only a request wakes it. If no side is ready, one is
+    chosen all the same: its router may hold the request.
     """
     if len(sides) == 1:
         return sides[0]
@@ -79,6 +80,7 @@ def choose(sides: Sequence[Side], conversation: bytes, failed: Collection[Side] 
         identity = f"{side.service.name}/{side.served_name}/".encode()
         drawn = int.from_bytes(hashlib.blake2b(identity + conversation, digest_size=6).digest())
         score = side.weight / -math.log((drawn + 0.5) / 2**48)
-        return side not in failed, side.service.config.is_ready, score
+        config = side.service.config
+        return side not in failed, config.is_ready or config.is_asleep, score
 
     return max(sides, key=rank)

@@ -5,9 +5,13 @@ import asyncio
 import pytest
 import pytest_asyncio
 
+from ascend_operator.api.gateway import GatewaySpec
 from ascend_operator.controller import scaler
+from ascend_operator.controller.gateways.offers import offer_of
 from ascend_operator.plan import ports
+from ascend_operator.plan.gateway import resolve
 from ascend_runtime import contract
+from ascend_runtime.gateway import services
 from tests.support import router_rig
 from tests.support.router_pods import pod
 from tests.support.router_rig import CHAT, Gate, until
@@ -99,6 +103,27 @@ async def test_only_a_real_request_wakes_a_sleeping_service_and_it_waits(start):
     await service.reaches(1)
     assert (await asked).status == 200
     assert service.events("Scaled")[1] == "decode from 0 to 1: a request has come"
+
+
+async def test_a_gateway_gives_a_sleeping_side_its_share_until_it_is_starting(start):
+    service = await start(**SLEEPY)
+    cache = service.controller.cache
+
+    def share():
+        cache.services[KEY]["metadata"]["creationTimestamp"] = "2020"
+        offers = {KEY: offer_of(cache, KEY, None)}
+        config, _ = resolve(("default", "llm"), GatewaySpec(), offers)
+        told = {"chat": config.services["default/chat"], "canary": services.ServiceConfig("", 0)}
+        chat, canary = (services.Service(name, each, b"") for name, each in told.items())
+        sides = services.Side(chat, "m", 9), services.Side(canary, "m", 1)
+        return sum(services.choose(sides, b"%d" % n).service is chat for n in range(1000))
+
+    awake = share()
+    await service.reaches(0)
+    assert share() == awake > 800
+    conditions = cache.services[KEY]["status"]["conditions"]
+    next(found for found in conditions if found["type"] == "Ready")["reason"] = "Starting"
+    assert share() == 0
 
 
 async def test_a_request_that_cannot_wait_learns_when_to_return_and_the_waking_goes_on(start):

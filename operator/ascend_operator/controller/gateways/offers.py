@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 
-from ascend_operator.api.status import Status
 from ascend_operator.controller.cache import Cache
 from ascend_operator.controller.queue import Key
 from ascend_operator.controller.snapshot import ServiceSnapshot
@@ -27,11 +26,6 @@ def _sequences(revision: Revision) -> int:
     return ranks * (values.as_integer(decode["args"].get("--max-num-seqs")) or _SEQUENCES)
 
 
-def _is_ready(status: Status) -> bool:
-    ready = status.condition("Ready")
-    return ready is not None and ready.status == "True"
-
-
 def offer_of(cache: Cache, key: Key, before: Offer | None) -> Offer | None:
     """None for a service that is gone, or was never accepted."""
     raw = cache.services.get(key)
@@ -50,13 +44,15 @@ def offer_of(cache: Cache, key: Key, before: Offer | None) -> Offer | None:
     routers = status.controls.router_replicas if status.controls else 1
     in_engines = sum(ready.count(name) * _sequences(found) for name, found in serving.items())
     in_routers = routers * router.limits.max_requests
+    condition = status.condition("Ready")
     return Offer(
         created=raw["metadata"]["creationTimestamp"],
         names=tuple(dict.fromkeys(name for found in named_by for name in _names(found))),
         has_keys=router.api_key_secret is not None,
         gateways=named_gateways(router),
         port=in_force.port,
-        is_ready=bool(ready) and _is_ready(status),
+        is_ready=bool(ready and condition and condition.status == "True"),
         # With no engine, requests wait in the routers, which may wake the service.
         capacity=min(in_routers, in_engines or in_routers),
+        is_asleep=bool(condition and condition.reason == "Asleep"),
     )
