@@ -74,8 +74,8 @@ class GatewayLimits(Model):
     max_body_bytes: Annotated[int, Field(ge=1, le=2**30)] = 32 * 2**20
     """The size of one request body. A larger one gets 413."""
     max_buffered_bytes: Annotated[int, Field(ge=2**16, le=2**36)] = 512 * 2**20
-    """The size of all request bodies that one pod holds at once, each counted as at least 32 KiB.
-    A tenant gets at most half of what the others leave."""
+    """The size of all requests and unstreamed answers that one pod holds at once. A request counts
+    as at least 32 KiB. A tenant gets at most half of what the others leave, and then 429."""
     queue_seconds: Annotated[int, Field(ge=0, le=3600)] = 60
     """How long a tenant's request may wait for a full service, before it gets 429."""
 

@@ -3,6 +3,7 @@
 from collections import Counter
 from dataclasses import dataclass, field
 
+from ascend_runtime.http.bulk import LARGE_BYTES
 from ascend_runtime.http.errors import RequestError
 
 # What a request takes besides its body. It also bounds the number of those that wait.
@@ -42,8 +43,11 @@ class Holding:
         return self._bytes
 
     def add_answer(self, size: int) -> None:
-        """An answer is never refused, but keeps further requests out until its client has it."""
-        self._add(size)
+        """Hold an answer until its client has it. A large one that does not fit is refused."""
+        if size >= LARGE_BYTES:
+            self.fit(self._bytes + size)
+        else:
+            self._add(size)
 
     def release(self) -> None:
         self._add(-self._bytes)

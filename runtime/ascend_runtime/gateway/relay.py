@@ -26,9 +26,8 @@ async def relay_whole(
     account: Account,
     hold: Callable[[int], None],
 ) -> None:
-    """Pass on an unstreamed answer. `hold` is told of the memory that it takes."""
+    """Pass on an unstreamed answer. `hold` is told of the memory that it takes, and may refuse."""
     headers, body = passed_headers(reply), await reply.read_all()
-    hold(len(body))
     if kind is RouteKind.POOLING:
         told = usage.usage_of_pooling(body, reply.headers.get(b"metadata", b""))
     elif kind is RouteKind.GENERATION:
@@ -36,7 +35,11 @@ async def relay_whole(
     else:
         # vLLM counts no tokens for tokenising, or for an unstreamed transcription.
         told = usage.Usage()
-    await account.settle(told)
+    try:
+        hold(len(body))
+    finally:
+        # The service has done the work, whether or not the answer finds room.
+        await account.settle(told)
     response.send(200, headers, body)
 
 

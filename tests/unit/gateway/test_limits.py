@@ -8,8 +8,17 @@ import pytest
 
 from ascend_runtime.gateway import server
 from ascend_runtime.gateway.limits.limiter import Limiter
-from tests.support.gateway_rig import sides, tenants
-from tests.support.router_rig import CHAT, MESSAGES, Gate, events_in, replying, text_in, text_of
+from tests.support.gateway_rig import key, sides, tenants
+from tests.support.router_rig import (
+    CHAT,
+    MESSAGES,
+    Gate,
+    events_in,
+    replying,
+    text_in,
+    text_of,
+    until,
+)
 
 pytestmark = pytest.mark.asyncio
 
@@ -137,3 +146,30 @@ async def test_a_flood_can_neither_fill_the_buffer_nor_wait_for_ever(rig):
     assert (await (await rig.ask("batch")).json())["error"]["code"] == "service_full"
     gate.opened.set()
     assert sum(answer.status == 200 for answer in await answers) == 10
+
+
+async def test_answers_that_a_tenant_leaves_unread_cannot_fill_the_buffer(rig):
+    size, path = 12 * 2**20, "/v1/embeddings"
+    config = {"tenants": tenants(batch={}, chat={}), "max_buffered_bytes": int(2.5 * size)}
+    engine, gate = await rig.open_one(**config), Gate()
+
+    async def large(request):
+        await gate.opened.wait()
+        return await replying(200, {"data": "x" * size, "usage": {"prompt_tokens": 5}})(request)
+
+    async def leave_unread():
+        return await rig.http.post(rig.url(path), json={"model": "chat"}, headers=key("batch"))
+
+    async def all_have_arrived():
+        return len(engine.bodies) == 3
+
+    engine.scripts += [large] * 3
+    asked = asyncio.gather(*(leave_unread() for _ in range(3)))
+    await until(all_have_arrived)
+    gate.opened.set()
+    answers = await asked
+    assert sorted(answer.status for answer in answers) == [200, 429, 429]
+    assert (await rig.ask("chat")).status == 200
+    for answer in answers:
+        await answer.read()
+    await rig.until_metric(15, "tokens_total", tenant="batch", kind="prompt")
