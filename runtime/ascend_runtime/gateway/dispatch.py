@@ -18,6 +18,7 @@ from ascend_runtime.gateway.tenants import Tenant
 from ascend_runtime.http.client import HttpClient
 from ascend_runtime.http.connection import Connection
 from ascend_runtime.http.errors import CallError, RequestError
+from ascend_runtime.router.dispatch.response import REFUSAL_HEADER
 from ascend_runtime.router.routes import Route, RouteKind
 
 _ATTEMPTS = 3
@@ -102,7 +103,7 @@ class Dispatch:
             endpoint, self.route.path, call.body(side.served_name), headers, call.content_type
         )
         with closing(reply):
-            if reply.status != 200:
+            if reply.status != 200 or REFUSAL_HEADER in reply.headers:
                 self.account.note_call(None)
                 await self._take_refusal(reply, side, seat, has_alternative)
             elif reply.headers.get(b"content-type", b"").startswith(b"text/event-stream"):
@@ -124,6 +125,7 @@ class Dispatch:
         await self.account.settle(None)
         self.response.record.error = "service_refused"
         self.response.send(reply.status, passed_headers(reply), body)
+        self.response.record.status = int(reply.headers.get(REFUSAL_HEADER, reply.status))
 
     def _pass_over(self, side: Side, status: int) -> None:
         """The side's metrics show the failure, though the client may never see it."""

@@ -11,7 +11,8 @@ from ascend_runtime.kube import Object
 # A router writes compact JSON, and quotes inside a string are escaped.
 _HAS_USAGE = b'"usage":{'
 _EVENT_END = b"\n\n"
-_ERROR_EVENTS = (b'data: {"error"', b"event: error")
+# Only a stream's last read is searched, and `response.failed` can be longer than one.
+_ERROR_EVENTS = (b'data: {"error"', b"event: error", b"event: response.failed")
 _INPUT_TOKENS = re.compile(rb'"(?:prompt|input)_tokens": ?(\d+)')
 # A pooling answer has its usage before or after its data.
 _NEAR_END_BYTES = 1024

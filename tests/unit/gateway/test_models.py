@@ -12,6 +12,7 @@ from ascend_runtime.gateway.config import ServiceConfig
 from ascend_runtime.gateway.services import Service, Side, choose
 from ascend_runtime.router.routes import ROUTES, RouteKind
 from tests.support.gateway_rig import key, sides, tenants
+from tests.support.router_agents import refusing
 from tests.support.router_pods import free_ports
 from tests.support.router_rig import (
     CHAT,
@@ -195,6 +196,26 @@ async def test_a_stream_that_breaks_ends_in_an_error_and_counts_against_its_side
     events = events_in(await answer.read())
     assert sum("error" in each for each in events) == 1 and "[DONE]" not in events
     assert sum(each.get("type") == "response.created" for each in events) <= (dying == "engine")
+    assert await rig.metric("service_requests_total", code="502") == 1
+
+
+async def test_a_prompt_that_is_refused_in_a_stream_costs_no_tokens_and_is_no_failure(rig):
+    engine = await rig.open_one(tenants=tenants(a={}))
+    engine.scripts += [refusing("The maximum context length is 100 tokens.")] * 2
+    answer = await rig.ask("a", RESPONSES, stream=True)
+    failed = events_in(await answer.read())[-1]
+    assert (answer.status, failed["response"]["error"]["code"]) == (200, "context_length_exceeded")
+    await rig.until_metric(1, "service_requests_total")
+    assert await rig.metric("service_requests_total", code="400") == 1
+    assert await rig.tokens(tenant="a") == (0, 0, 0)
+
+
+async def test_a_stream_whose_last_event_is_long_still_counts_as_failed(rig):
+    engine = await rig.service("v1", max_moves=0)
+    engine.scripts.append({"after": 3, "end": DIES})
+    await rig.open(models={"chat": sides(v1=1)})
+    await (await rig.post(RESPONSES, stream=True, metadata={"note": "x" * 2**20})).read()
+    await rig.until_metric(1, "service_requests_total")
     assert await rig.metric("service_requests_total", code="502") == 1
 
 

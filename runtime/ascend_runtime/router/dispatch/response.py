@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Callable
-from typing import Protocol, TypeVar
+from typing import Final, Protocol, TypeVar
 
 import orjson
 
@@ -17,6 +17,8 @@ from ascend_runtime.router.telemetry.metrics import Metrics
 
 _Parsed = TypeVar("_Parsed")
 
+# Marks a refusal that goes out as a stream with status 200, and gives its real status.
+REFUSAL_HEADER: Final = b"x-ais-refusal"
 _JSON = b"Content-Type: application/json\r\n"
 _EVENTS = (
     b"Content-Type: text/event-stream; charset=utf-8\r\n"
@@ -116,8 +118,8 @@ class Response:
         if self.request.started:
             return self.request.stream(b"", self.dialect.error_event(error), last=True)
         if self.dialect.reports_in_stream(error):
-            events = self.dialect.error_event(error)
-            return self.request.stream(self._headers + _EVENTS, events, last=True)
+            headers = self._headers + _EVENTS + b"%b: %d\r\n" % (REFUSAL_HEADER, error.status)
+            return self.request.stream(headers, self.dialect.error_event(error), last=True)
         headers = self._headers + _JSON + _header_for(error)
         self.request.respond(error.status, headers, orjson.dumps(self.dialect.error(error)))
 
