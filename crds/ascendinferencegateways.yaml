@@ -221,8 +221,9 @@ spec:
                     type: integer
                   maxBufferedBytes:
                     default: 536870912
-                    description: The size of all request bodies that one pod holds at once, each counted
-                      as at least 32 KiB. A tenant gets at most half of what the others leave.
+                    description: The size of all requests and unstreamed answers that one pod holds at
+                      once. A request counts as at least 32 KiB. A tenant gets at most half of what the
+                      others leave, and then 429.
                     maximum: 68719476736
                     minimum: 65536
                     type: integer

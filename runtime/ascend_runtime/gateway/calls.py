@@ -16,11 +16,10 @@ from ascend_runtime.gateway.tenants import Tenant
 from ascend_runtime.http.client import JSON
 from ascend_runtime.kube import Object
 from ascend_runtime.router.protocol.forms import parse_form
-from ascend_runtime.router.protocol.inference import COMPLETIONS
+from ascend_runtime.router.protocol.inference import COMPLETIONS, DEFAULT_COMPLETION_TOKENS
 from ascend_runtime.router.protocol.json_body import parse_object, to_json
 from ascend_runtime.router.routes import Route, RouteKind
 
-_DEFAULT_COMPLETION_TOKENS = 16
 # No router takes a larger one, and sums of these still fit in 64 bits.
 _LARGEST_COUNT = 2**24
 _OPENING_CHARACTERS = 2048
@@ -149,7 +148,7 @@ def _choices(route: Route, body: Object) -> int:
 def _max_tokens(route: Route, body: Object) -> int | None:
     limits = (_positive(body.get(name)) for name in _LIMIT_FIELDS.get(route.path, ("max_tokens",)))
     is_default = route.path == COMPLETIONS and "max_tokens" not in body
-    return next(filter(None, limits), _DEFAULT_COMPLETION_TOKENS if is_default else None)
+    return next(filter(None, limits), DEFAULT_COMPLETION_TOKENS if is_default else None)
 
 
 def _conversation(body: Object) -> object:

@@ -6,11 +6,9 @@ from ascend_operator.controller.cache import Cache
 from ascend_operator.controller.queue import Key
 from ascend_operator.controller.snapshot import ServiceSnapshot
 from ascend_operator.engines import values
+from ascend_operator.plan.batches import DEFAULT_SEQUENCES, SEQUENCES
 from ascend_operator.plan.gateway import Offer, named_gateways
 from ascend_operator.render.revision import Revision
-
-# vLLM's default for --max-num-seqs.
-_SEQUENCES = 256
 
 
 def _names(revision: Revision) -> Iterator[str]:
@@ -23,7 +21,7 @@ def _sequences(revision: Revision) -> int:
     """How many requests one decode instance runs at once."""
     decode = revision.identity().roles["decode"]["decode"]
     ranks: int = decode.get("parallelism", {}).get("data", 1)
-    return ranks * (values.as_integer(decode["args"].get("--max-num-seqs")) or _SEQUENCES)
+    return ranks * (values.as_integer(decode["args"].get(SEQUENCES)) or DEFAULT_SEQUENCES)
 
 
 def offer_of(cache: Cache, key: Key, before: Offer | None) -> Offer | None:

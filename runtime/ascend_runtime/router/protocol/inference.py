@@ -12,7 +12,7 @@ from ascend_runtime.router.protocol.prefix import Prefix, prefix_of
 CHAT = "/v1/chat/completions"
 COMPLETIONS = "/v1/completions"
 
-_DEFAULT_COMPLETION_TOKENS = 16
+DEFAULT_COMPLETION_TOKENS = 16
 # Prefill hands its KV over only if it finishes by length, so nothing else may end it.
 _ONE_TOKEN = {"stream": False, "max_tokens": 1, "min_tokens": 1, "ignore_eos": True}
 _NOT_FOR_ONE_TOKEN = (
@@ -62,7 +62,7 @@ class Inference:
     def max_tokens(self) -> int | None:
         if self.path == COMPLETIONS:
             given: int | None = self.fields.get("max_tokens")
-            return _DEFAULT_COMPLETION_TOKENS if given is None else given
+            return DEFAULT_COMPLETION_TOKENS if given is None else given
         return self.fields.get("max_completion_tokens") or self.fields.get("max_tokens")
 
     @property
