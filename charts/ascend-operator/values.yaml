@@ -38,7 +38,7 @@ readNodes: true
 # The namespace of the device plugin's fault reports. Empty turns acting on them off.
 deviceReportsNamespace: kube-system
 
-# Keeps engine ports and the routers' admin port, which have no authentication, within a service.
+# Keeps engine ports and the routers' admin port within a service. KV transfer has no other guard.
 networkPolicy: true
 # NetworkPolicy peers that may reach them as well, such as Prometheus.
 enginePeers: []
