@@ -16,6 +16,7 @@ from vllm.engine.arg_utils import EngineArgs
 from vllm.platforms import current_platform
 
 from ascend_runtime import compat
+from ascend_runtime.compat import cross_attention
 from tests.engine.instance import Processes, Request, engine_arguments
 from tests.engine.probe_worker import WITHOUT
 from tests.engine.stars import run_members
@@ -31,6 +32,29 @@ def test_every_patch_has_a_test():
     # The sampler's patch is tested with its kernel.
     patches = {module.name for module in pkgutil.iter_modules(compat.__path__)}
     assert patches - tested == {"sampler_filter"}
+
+
+def test_cross_attention():
+    from vllm.v1.core.single_type_kv_cache_manager import CrossAttentionManager
+    from vllm.v1.kv_cache_interface import AttentionSpec
+    from vllm_ascend.attention import attention_v1
+    from vllm_ascend.core.kv_cache_compat import bridge_attention_layout
+
+    plain = AttentionSpec(block_size=128, num_kv_heads=1, head_size=64, dtype=torch.float16)
+    spec = bridge_attention_layout(CrossAttentionManager.layer_config(plain))
+    encoder, decoder = torch.tensor([1500]), torch.tensor([4])
+
+    def keys_attended():
+        metadata = Mock(
+            seq_lens=encoder, encoder_seq_lens=encoder, _seq_lens_cpu=decoder, num_reqs=1
+        )
+        options = {"kv_cache_spec": spec, "speculative_config": None, "vllm_config": Mock()}
+        return attention_v1._select_seq_lens(metadata, **options).item()
+
+    assert run_members(keys_attended, lambda: cross_attention.install() or keys_attended()) == [
+        4,
+        1500,
+    ]
 
 
 def test_process_group():

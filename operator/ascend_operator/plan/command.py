@@ -18,7 +18,7 @@ from ascend_operator.plan import (
 )
 from ascend_operator.plan.layout import Member
 from ascend_operator.plan.resolved import ResolvedRole, ResolvedService
-from ascend_runtime import contract
+from ascend_runtime import contract, pins
 
 # The variable that holds the name of the role's first pod, which differs in each epoch.
 LEADER_VARIABLE: Final = "AIS_LEADER_HOST"
@@ -26,6 +26,7 @@ LEADER_VARIABLE: Final = "AIS_LEADER_HOST"
 _ADAPTERS_IN_A_BATCH = 8
 # The launcher polls these, and they would be half of an engine's log.
 _PROBED_ROUTES = "/health,/load,/metrics"
+_CROSS_ATTENDING = ("whisper", "cohere_asr")
 _FUSING_COMPILER = "ascend_compilation_config.enable_npugraph_ex"
 
 
@@ -141,7 +142,12 @@ def _worker_class(service: ResolvedService, role: str) -> str | None:
     spec = service.spec
     if role == "decode" and spec.ffn:
         return contract.ATTENTION_WORKER
-    return contract.SAMPLER_WORKER if role != "ffn" and spec.runtime.sampler == "AscendC" else None
+    # The pin gives these models wrong text, which our worker mends.
+    cross_attends = (
+        service.shape.model_type in _CROSS_ATTENDING and service.release == pins.VLLM_ASCEND
+    )
+    is_ours = spec.runtime.sampler == "AscendC" or cross_attends
+    return contract.SAMPLER_WORKER if role != "ffn" and is_ours else None
 
 
 def escape(text: str) -> str:

@@ -1,10 +1,11 @@
-"""vllm-ascend's worker with the sampler that the pod chose: `--worker-cls` with no FFN role."""
+"""vllm-ascend's worker for an engine with no FFN role that needs our sampler or a fix."""
 
 from typing import Any
 
 from vllm_ascend.worker.worker import NPUWorker
 
 from ascend_runtime import fatal
+from ascend_runtime.compat import cross_attention
 from ascend_runtime.ops import OperatorError, sampler
 
 
@@ -13,6 +14,8 @@ class SamplerWorker(NPUWorker):  # type: ignore[misc]
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
+        if self.vllm_config.model_config.is_encoder_decoder:
+            cross_attention.install()
         try:
             sampler.install_if_chosen(self.vllm_config)
         except OperatorError as error:

@@ -10,7 +10,8 @@ from ascend_operator.plan import command, layout
 from ascend_operator.plan.resolved import ResolvedService
 from ascend_operator.render import engine_pod, router
 from ascend_operator.render.merge import merge
-from ascend_runtime import contract
+from ascend_runtime import contract, pins
+from tests.unit.admission.builders import judge
 from tests.unit.plan import services
 
 QUANTISED_MLA = {
@@ -147,3 +148,13 @@ def test_the_ffn_gets_the_buffer_that_mc2_needs_unless_one_is_given(given, expec
     members = layout.members(service.spec, "ffn", service.pool)
     variables = services.container_of(engine_pod.template(service, members[0], members))["env"]
     assert [v["value"] for v in variables if v["name"] == "HCCL_BUFFSIZE"] == [expected]
+
+
+@pytest.mark.parametrize(
+    ("release", "worker"), [(pins.VLLM_ASCEND, contract.SAMPLER_WORKER), ("0.30.0rc2", None)]
+)
+def test_whisper_gets_our_worker_where_the_engine_would_transcribe_wrongly(release, worker):
+    service = judge(f"runtime: {{release: {release}}}", shape={"model_type": "whisper"}).service
+    (member,) = layout.members(service.spec, "decode", service.pool)
+    words = dict(word.partition("=")[::2] for word in command.engine_command(service, member))
+    assert words.get("--worker-cls") == worker
