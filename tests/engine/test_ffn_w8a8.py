@@ -60,7 +60,7 @@ def reporting_ffn(flags):
 
 
 @contextlib.contextmanager
-def serving(drafts, connector, engine=None, **options):
+def serving(drafts, connector, engine=None, ffn_flags=(), **options):
     arguments = W8A8 | {
         "speculative_config": {"method": "mtp", "num_speculative_tokens": drafts},
         "worker_extension_cls": "tests.engine.stock.EmulatorProbe",
@@ -72,7 +72,7 @@ def serving(drafts, connector, engine=None, **options):
         connector=connector,
         graphs=(1, 2, 4),
         engine=arguments | (engine or {}),
-        ffn_flags=("--quantization=ascend",),
+        ffn_flags=("--quantization=ascend", *ffn_flags),
         **options,
     )
     with Instance(layout, ffn_main=reporting_ffn) as instance:
@@ -124,7 +124,9 @@ class TestKvConsumerWithExpertParallelism:
     @pytest.fixture(scope="class")
     @classmethod
     def instance(cls):
-        with serving(1, "CAMP2P", kv_consumer(), data=2, ffn=2) as running:
+        # MC2 then takes each half of the largest graph, and not the whole.
+        four_rows = ["--max-num-seqs=4"]
+        with serving(1, "CAMP2P", kv_consumer(), four_rows, data=2, ffn=2) as running:
             yield running
 
     def assert_right(self, oracle, requests, results):
@@ -152,7 +154,8 @@ class TestKvConsumerWithExpertParallelism:
         for rank in (0, 1):
             assert instance.metric("ffn", "graph_replays_total", rank, split="true") > 0
         lines = instance.log("ffn-0").splitlines()
-        assert all(MC2 in line for line in lines if line.startswith("ran capture"))
+        # Unsplit steps of 2 and 4 tokens, and split ones of 4 and 8.
+        assert [MC2 in line for line in lines if line.startswith("ran capture")] == [True] * 4
         self.assert_right(oracle, requests, results)
 
     def test_one_killed_ffn_rank_ends_all_four_ranks_while_idle(self, instance):
