@@ -182,11 +182,14 @@ async def _judge(
     if running and (current := service.running_revision):
         # Older routers are not running, so today's rules apply to them in full.
         running = replace(running, router=current.identity().router)
+    kept: ModelFacts | None = None
     if spec and basis and running and running.has_model_of(spec):
         facts = ModelFacts.model_validate(basis.model_facts)
         found = review(name, raw_spec, site, facts, running)
+        if found.accepted and inspection.has_new_adapters(spec, running, facts):
+            kept = facts
         # Unlike a hub's commit, a folder may have been corrected since it was read.
-        if found.accepted or facts.commit or review(name, raw_spec, site, None, running).errors:
+        elif found.accepted or facts.commit or review(name, raw_spec, site, None, running).errors:
             return found, None
     else:
         found = review(name, raw_spec, site, None)
@@ -197,6 +200,8 @@ async def _judge(
     if isinstance(inspected, Outcome):
         return inspected
     facts, pod = inspected
+    if kept:
+        facts = inspection.with_adapters_of(facts, kept)
     return review(name, raw_spec, site, facts, running), pod
 
 

@@ -107,7 +107,10 @@ class Rig:
             ended = {"terminated": {"exitCode": 1, "message": self.unreadable}}
             if not self.unreadable:
                 facts = facts_for(self.objects[SERVICE_PATH]["spec"]).model_copy(update=self.facts)
-                ended = {"terminated": {"exitCode": 0, "message": facts.model_dump_json()}}
+                words = pod["spec"]["containers"][0]["args"]
+                commits = [facts.commit for word in words if word.startswith("--adapter=")]
+                message = "\n".join([facts.model_dump_json(), *commits])
+                ended = {"terminated": {"exitCode": 0, "message": message}}
             pod["status"] = {"containerStatuses": [{"state": ended}]}
         self.store(path, pod)
 

@@ -75,6 +75,19 @@ async def test_going_back_needs_no_inspection_and_keeps_the_image(router):
     assert images(rig) == first
 
 
+async def test_an_added_hub_adapter_is_pinned_and_the_model_stays_at_its_commit():
+    model, first, second = {"uri": "hf://Qwen/Qwen3-8B", "maxLength": 4096}, "a" * 40, "b" * 40
+    rig = Rig(SPEC | {"model": model})
+    rig.facts = {"commit": first}
+    await rig.settle()
+    rig.facts = {"commit": second}
+    await edited(rig, model=model | {"adapters": [{"name": "sql", "uri": "hf://org/sql"}]})
+    await rig.settle()
+    (pod,) = (pod["spec"] for pod in rig.of_kind("Pod").values())
+    assert pod["initContainers"][-1]["args"] == ["download", f"hf://org/sql@{second}"]
+    assert f"--revision={first}" in pod["containers"][0]["args"]
+
+
 async def test_scaling_and_suspending_act_while_the_model_is_unreadable():
     rig = await running(decode={"replicas": 2})
     rig.unreadable = "no such folder"
