@@ -84,8 +84,8 @@ def _described(part: object) -> str:
     bits = as_count(given.get("num_bits")) or 8
     strategy = as_name(given.get("strategy")) or ("group" if given.get("group_size") else "tensor")
     return (
-        "dynamic " * bool(given.get("dynamic"))
-        + "asymmetric " * (given.get("symmetric") is False)
+        ("dynamic " if given.get("dynamic") else "")
+        + ("asymmetric " if given.get("symmetric") is False else "")
         + f"{as_name(given.get('type')) or 'int'}{bits} by {strategy}"
     )
 

@@ -200,7 +200,7 @@ def _lost_pod(record: Instance, pods: list[Pod], size: int) -> Cause | None:
 def _unready(record: Instance, pods: list[Pod], context: RepairContext) -> Instance:
     unready = [pod for pod in pods if pod.ending or not pod.ready]
     pod = min(unready, key=lambda pod: pod.unready_reason == "SidecarNotReady")
-    part = "a sidecar of " * (pod.unready_reason == "SidecarNotReady")
+    part = "a sidecar of " if pod.unready_reason == "SidecarNotReady" else ""
     lapse = f"{part}{pod.name} on node {pod.node} is not ready"
     detail = f": {pod.trouble}" if pod.trouble else ""
     cause, now = Cause(pod.unready_reason, lapse + detail), context.now

@@ -179,7 +179,7 @@ def text(service: ResolvedService) -> str:
     roles, nodes = found["roles"], found["nodes"]
     heading = (
         f"{found['name']}: {found['model']} on {found['devices']} x {found['accelerator']}, "
-        f"in {nodes} node{'s' * (nodes != 1)} of pool {found['pool']}"
+        f"in {nodes} node{'' if nodes == 1 else 's'} of pool {found['pool']}"
     )
     if found["kvConnector"]:
         heading += f", KV by {found['kvConnector']}"

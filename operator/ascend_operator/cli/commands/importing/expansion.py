@@ -236,7 +236,10 @@ class Scope:
         elif node.type in _EXPANSIONS:
             value = " ".join(self._expand(node))
             for index, word in enumerate(re.split(r"[ \t\n]+", value) if split else [value]):
-                yield from [None] * bool(index) + [word] * bool(word)
+                if index:
+                    yield None
+                if word:
+                    yield word
         elif node.named_child_count or node.type == "ansi_c_string" or text.startswith("~"):
             yield self.at_run_time(node)
         else:
