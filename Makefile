@@ -65,6 +65,8 @@ bench: $(INSTALLED)
 	$(BIN)/python -m benchmarks.controller
 	$(BIN)/python -m benchmarks.controller_loop
 	$(BIN)/python -m benchmarks.router
+	$(BIN)/python -m benchmarks.router_choice
+	$(BIN)/python -m benchmarks.router_trace
 	$(BIN)/python -m benchmarks.router_long_prompts
 	$(BIN)/python -m benchmarks.gateway
 

@@ -35,9 +35,6 @@ class Pod(NamedTuple):
     instance: str = ""
     epoch: int = 0
     node: str = ""
-    address: str = ""
-    # What a router has been told of waking its service.
-    wake: str = ""
     devices: tuple[str, ...] = ()
     ready: bool = False
     succeeded: bool = False
@@ -79,6 +76,9 @@ class Pod(NamedTuple):
     holds_secrets: bool = False
     # It takes requests, and a release that told the router nothing of its flags started it.
     lacks_traits: bool = False
+    address: str = ""
+    # What a router has been told of waking its service.
+    wake: str = ""
 
 
 def _seconds(timestamp: str | None) -> float:
