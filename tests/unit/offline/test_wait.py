@@ -2,6 +2,7 @@
 
 import argparse
 import itertools
+from unittest.mock import AsyncMock
 
 import pytest
 
@@ -30,6 +31,7 @@ async def follow(monkeypatch, states):
     monkeypatch.setattr(wait, "time", clock)
     monkeypatch.setattr(wait, "_POLL_SECONDS", 0)
     monkeypatch.setattr(wait.status, "fetch", fetch)
+    monkeypatch.setattr(wait.gateways, "find", AsyncMock(return_value=None))
     return await wait.run(None, "default", argparse.Namespace(name="chat", timeout=None))
 
 
