@@ -101,7 +101,7 @@ async def run(arguments: argparse.Namespace, site: Site) -> None:
         servers = [await monitoring.serve(parts, arguments.metrics_address, arguments.metrics_port)]
         if arguments.certificates:
             servers.append(
-                await webhook.serve(site, arguments.webhook_port, arguments.certificates)
+                await webhook.serve(site, kube, arguments.webhook_port, arguments.certificates)
             )
         try:
             async with asyncio.TaskGroup() as tasks:

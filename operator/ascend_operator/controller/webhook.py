@@ -6,12 +6,14 @@ from pathlib import Path
 
 from aiohttp import web
 
-from ascend_operator.admission import edits
 from ascend_operator.admission.gateway_review import GatewayReview, review_gateway
 from ascend_operator.admission.review import Review, review
 from ascend_operator.api.base import GATEWAY_KIND, Object
 from ascend_operator.api.site import Site
-from ascend_operator.plan.resolved import ResolvedService
+from ascend_operator.controller.kinds import KINDS, REVISION_KIND
+from ascend_operator.plan.identity import Identity
+from ascend_operator.render.revision import Revision, UnknownFormatError
+from ascend_runtime.kube import TRANSIENT_ERRORS, Kube
 
 _LARGEST_REVIEW = 7 << 20
 
@@ -43,15 +45,17 @@ class _Certificate:
         connection.context = self._current
 
 
-def _is_accepted(service: Object) -> bool:
-    return any(
-        (c["type"], c["status"], c.get("observedGeneration"))
-        == ("Accepted", "True", service["metadata"]["generation"])
-        for c in service.get("status", {}).get("conditions", ())
-    )
+async def _in_force(kube: Kube, old: Object | None) -> Identity | None:
+    """What the service runs, so that an edit is judged by the engine release that it keeps."""
+    if not (old and (name := old.get("status", {}).get("revision"))):
+        return None
+    stored = await kube.find(KINDS[REVISION_KIND].path(old["metadata"]["namespace"], name))
+    if stored is None:
+        raise LookupError("it is gone")
+    return Revision.from_data(name, stored["data"]).identity()
 
 
-def respond(request: Object, site: Site) -> Object:
+async def respond(request: Object, site: Site, kube: Kube) -> Object:
     """Answer the request of one AdmissionReview."""
     service, old = request["object"], request.get("oldObject")
     name, spec = service["metadata"].get("name", ""), service.get("spec")
@@ -62,8 +66,11 @@ def respond(request: Object, site: Site) -> Object:
     if service.get("kind") == GATEWAY_KIND:
         found = review_gateway(name, spec)
     else:
-        accepted = edits.parsed(old["spec"]) if old and _is_accepted(old) else None
-        running = ResolvedService.of(name, accepted, site, None).identity if accepted else None
+        try:
+            running = await _in_force(kube, old)
+        except (LookupError, UnknownFormatError, *TRANSIENT_ERRORS) as error:
+            unjudged = f"The revision in force cannot be read, so status will judge this: {error}"
+            return response | {"warnings": [unjudged]}
         found = review(name, spec, site, None, running)
     errors = found.errors
     response["warnings"] = [str(warning) for warning in found.warnings]
@@ -73,13 +80,13 @@ def respond(request: Object, site: Site) -> Object:
     return response
 
 
-async def serve(site: Site, port: int, certificates: Path) -> web.AppRunner:
+async def serve(site: Site, kube: Kube, port: int, certificates: Path) -> web.AppRunner:
     """Listen with the `tls.crt` and `tls.key` of a folder, until the result is cleaned up."""
 
     async def validate(request: web.Request) -> web.Response:
         asked = await request.json()
         answer = {key: asked[key] for key in ("apiVersion", "kind")}
-        return web.json_response(answer | {"response": respond(asked["request"], site)})
+        return web.json_response(answer | {"response": await respond(asked["request"], site, kube)})
 
     application = web.Application(client_max_size=_LARGEST_REVIEW)
     application.router.add_post("/validate", validate)

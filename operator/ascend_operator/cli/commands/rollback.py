@@ -62,7 +62,7 @@ async def run(kube: Kube, namespace: str, arguments: argparse.Namespace) -> int:
     if (release := target.revision.identity().image.release) != (
         current.revision.identity().image.release
     ):
-        # The webhook knows no revisions, and would judge the flags by another release.
+        # The webhook would judge the flags by the release in force.
         spec["runtime"] = spec.get("runtime", {}) | {"release": release}
     live = edits.parsed(service["spec"])
     if controls := now.controls or (live and identity.controls(live)):
