@@ -116,7 +116,7 @@ def test_the_router_gets_the_limits_that_are_set_and_its_keys_as_a_file():
     *_, deployment = router.objects("chat", Router.model_validate(settings), 300, Site(), "a2")
     pod_spec = deployment["spec"]["template"]["spec"]
     (container,), (volume, _) = pod_spec["containers"], pod_spec["volumes"]
-    assert container["args"][-2:] == ["--drain-seconds=300", "--queue-seconds=30"]
+    assert {"--drain-seconds=300", "--queue-seconds=30"} <= {*container["args"]}
     (mount, _), (item,) = container["volumeMounts"], volume["secret"]["items"]
     assert (volume["secret"]["secretName"], item["key"]) == ("keys", "all")
     file = {"name": contract.API_KEY_FILE, "value": f"{mount['mountPath']}/{item['path']}"}

@@ -22,7 +22,9 @@ def token(path, text, ids, field="content", **more):
     choice |= {"logprobs": None, "finish_reason": None}
     if path == COMPLETIONS:
         choice |= {"stop_reason": None, "prompt_token_ids": None}
-    return event(HEAD | {"choices": [choice | {"token_ids": ids} | more]})
+        choice |= {"token_ids": ids, "weight_versions": None}
+    unused = {"kv_transfer_params": None} if path == COMPLETIONS else {}
+    return event(HEAD | {"choices": [choice | {"token_ids": ids} | more]} | unused)
 
 
 def transcript_for(path, kind):

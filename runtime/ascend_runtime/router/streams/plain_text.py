@@ -14,7 +14,8 @@ _EVENT = re.compile(
     rb'"choices":\[\{"index":0,(?P<chat>"delta":\{)?"(?P<field>content|reasoning|text)":")'
     rb'[^"\\]+(?P<after_text>"(?(chat)\}),"logprobs":null,"finish_reason":null'
     rb'(?:,"stop_reason":null)?)(?P<before_ids>(?:,"prompt_token_ids":null)?,"token_ids":)'
-    rb"(?:null|(?P<ids>\[[0-9,]+\]))\}\]\}"
+    # Releases of vLLM differ in the unused fields that follow.
+    rb'(?:null|(?P<ids>\[[0-9,]+\]))(?P<tail>(?:,"\w+":null)*\}\](?:,"\w+":null)*\})'
 )
 _QUOTE, _BACKSLASH = b'"\\'
 _ID_BYTES = b"0123456789,"
@@ -75,8 +76,11 @@ class PlainText:
         self.flush()
         self._field, self._start = plain["field"].decode(), plain["start"]
         if self._hides_ids:
-            self._middle, self._end = plain["after_text"] + plain["before_ids"] + b"[", b"]}]}"
-            self._client_end = plain["after_text"] + b"}]}\n\n"
+            self._middle, self._end = (
+                plain["after_text"] + plain["before_ids"] + b"[",
+                b"]" + plain["tail"],
+            )
+            self._client_end = plain["after_text"] + plain["tail"] + b"\n\n"
         else:
             self._middle, self._end = event[plain.start("after_text") :], b""
             self._client_end = self._middle + b"\n\n"
