@@ -86,6 +86,7 @@ DBO_PREFILL_THRESHOLD: Final = "AIS_DBO_PREFILL_TOKEN_THRESHOLD"
 AFD_PORTS_PER_RANK: Final = 2
 
 SAMPLER: Final = "AIS_SAMPLER"
+D2H_CONNECTOR_MODULE: Final = "ascend_runtime.compat.d2h_connector"
 SAMPLER_WORKER: Final = "ascend_runtime.ops.sampler_worker.SamplerWorker"
 ATTENTION_WORKER: Final = "ascend_runtime.afd.attention_worker.AttentionWorker"
 FFN_COMMAND: Final = ("python3", "-m", "ascend_runtime.afd.ffn")

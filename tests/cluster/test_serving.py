@@ -70,10 +70,10 @@ def test_deepseek_v2_from_a_claim(cluster, oracle, mode, dbo):
 
 
 @pytest.mark.parametrize(
-    ("mode", "runner", "graph_mode"),
-    [pytest.param("D2D", "V1", "FullDecodeOnly", marks=extended), ("D2H", "V2", "Eager")],
+    ("mode", "graph_mode"),
+    [pytest.param("D2D", "FullDecodeOnly", marks=extended), ("D2H", "Eager")],
 )
-def test_image_chat(cluster, oracle, mode, runner, graph_mode):
+def test_image_chat(cluster, oracle, mode, graph_mode):
     name, folder, images = (
         f"images-{mode.lower()}",
         models.folder() / "qwen2.5-vl",
@@ -95,7 +95,6 @@ def test_image_chat(cluster, oracle, mode, runner, graph_mode):
         prefill=role,
         decode=role | {"graphMode": graph_mode},
         kvTransfer={"mode": mode},
-        runtime={"modelRunner": runner},
     )
     # The router's own pod serves the images, on loopback.
     store = pod["containers"][0] | {
@@ -140,9 +139,7 @@ def test_image_chat(cluster, oracle, mode, runner, graph_mode):
 @extended  # DeepSeek-R1 in miniature has such ranks too.
 def test_data_parallel_ranks_on_two_nodes_are_all_used(cluster, oracle):
     decode = {"parallelism": {"data": 2, "expert": True}, "args": SMALL_STEPS}
-    spec = spec_of(
-        "pvc://models/qwen3-moe", decode=decode, pool="on-hosts", runtime={"modelRunner": "V2"}
-    )
+    spec = spec_of("pvc://models/qwen3-moe", decode=decode, pool="on-hosts")
     with serving(cluster, "data", spec) as client:
         assert_tokens_equal_transformers(
             client, "data", oracle, models.folder() / "qwen3-moe", 1e-4

@@ -30,7 +30,7 @@ def test_operators_have_the_schemas_of_the_pinned_wheel():
     ("call", "named"),
     [
         (lambda: torch_npu.npu_fast_gelu(X), "npu::npu_fast_gelu"),
-        (lambda: torch.ops._C_ascend.npu_sign_bits_pack(X, 1), "_C_ascend::npu_sign_bits_pack"),
+        (lambda: torch.ops._C_ascend.npu_gemma_rms_norm(X, X), "_C_ascend::npu_gemma_rms_norm"),
         (
             lambda: torch_npu.npu_transpose_batchmatmul(X, X, bias=X),
             "Option bias of npu::npu_transpose_batchmatmul",
@@ -103,7 +103,7 @@ def rotate(neox):
 
 
 def sample_greedily():
-    from vllm_ascend.ops.triton.v2.sample.categorical_sample import categorical_sample
+    from vllm_ascend.ops.triton.sample.categorical_sample import categorical_sample
 
     rows = torch.arange(3, dtype=torch.int32)
     return categorical_sample(

@@ -37,7 +37,6 @@ def test_chips_are_divided_as_upstream_divides_them():
 @pytest.mark.parametrize(
     ("file", "phase"),
     [
-        ("v1/worker/gpu_model_runner.py", "Fetching weights"),
         ("v1/worker/gpu/model_runner.py", "Fetching weights"),
         ("model_executor/model_loader/weight_utils.py", "Loading weights"),
         ("model_executor/model_loader/default_loader.py", "Profiling and compiling"),

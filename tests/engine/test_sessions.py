@@ -194,6 +194,10 @@ def test_difference_in_the_handshake_is_named(change, cause):
     assert cause in str(outcomes(Attention.step, replace(HELLO, **change))[0])
 
 
+def graphs(captured=CUDAGraphMode.FULL_DECODE_ONLY, mode=0):
+    return SimpleNamespace(cudagraph_mode=captured, mode=mode)
+
+
 def config(**changes):
     model = {
         "is_multimodal_model": False,
@@ -207,8 +211,7 @@ def config(**changes):
     )
     parallel |= {"use_sequence_parallel_moe": False, "enable_eplb": False}
     top = {
-        "use_v2_model_runner": True,
-        "compilation_config": SimpleNamespace(cudagraph_mode=CUDAGraphMode.FULL_DECODE_ONLY),
+        "compilation_config": graphs(),
         "lora_config": None,
         "speculative_config": None,
         "additional_config": {},
@@ -226,8 +229,13 @@ def config(**changes):
     ("changes", "named"),
     [
         (
-            {"compilation_config": SimpleNamespace(cudagraph_mode=CUDAGraphMode.PIECEWISE)},
+            {"compilation_config": graphs(CUDAGraphMode.PIECEWISE)},
             "graph mode PIECEWISE",
+        ),
+        ({"compilation_config": graphs(mode=3)}, "torch.compile"),
+        (
+            {"additional_config": {"ascend_compilation_config": {"enable_static_kernel": True}}},
+            "static kernels",
         ),
         ({"speculative_config": SimpleNamespace(method="eagle")}, "speculative decoding"),
         ({"pipeline_parallel_size": 2}, "pipeline parallelism"),

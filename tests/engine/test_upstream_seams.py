@@ -213,6 +213,13 @@ def test_current_stream():
     assert run_members(is_stale) == [True]
 
 
+def test_d2h_connector():
+    from vllm_ascend.distributed.kv_transfer.kv_p2p import mooncake_d2rh_connector as upstream
+
+    constructor = inspect.getsource(upstream.MooncakeD2RHConnectorV1.__init__)
+    assert constructor.count("__init__") == 1 and "self._kv_cache_config" not in constructor
+
+
 def test_blas_handle():
     from vllm.v1.worker.gpu.ubatch_utils import UBatchRunner
     from vllm_ascend.worker.v2.utils import torch_cuda_wrapper

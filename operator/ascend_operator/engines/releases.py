@@ -53,6 +53,8 @@ class Behaviour:
     attention_backends: tuple[tuple[str, str], ...] = ()
     # It captures graphs without torch.compile, whose path it deprecates.
     breakable_graphs: bool = False
+    # Its own D2H connector ends the decode engine, so the plugin's subclass stands in.
+    d2h_needs_plugin: bool = False
     # What a new service gets for kvTransfer.mode D2D.
     kv_connector: str = FIRST_KV_CONNECTOR
 
@@ -88,6 +90,7 @@ BEHAVIOURS: Final = {
         largest_fused_mc2=3,
         attention_backends=(("FLASHMLA_MEGA_ATTN_DSV41", "deepseek_v41"),),
         breakable_graphs=True,
+        d2h_needs_plugin=True,
         kv_connector="MooncakeConnectorV2",
     ),
 }

@@ -6,6 +6,7 @@ from ascend_operator.api.spec import KvTransfer, Parallelism
 from ascend_operator.facts import chips
 from ascend_operator.plan import kv_pool, ports
 from ascend_operator.plan.resolved import ResolvedService
+from ascend_runtime import contract
 
 
 def _pull(service: ResolvedService, role: str) -> dict[str, Any] | None:
@@ -27,8 +28,10 @@ def _pull(service: ResolvedService, role: str) -> dict[str, Any] | None:
     for side, engine in (("prefill", spec.prefill), ("decode", spec.decode)):
         given = extra.get(side)
         extra[side] = {**(given if isinstance(given, dict) else {}), **sizes(engine.parallelism)}
+    from_plugin = connector.through_host and service.profile.behaviour.d2h_needs_plugin
     return {
         "kv_connector": spec.kv_connector,
+        **({"kv_connector_module_path": contract.D2H_CONNECTOR_MODULE} if from_plugin else {}),
         "kv_role": "kv_producer" if role == "prefill" else "kv_consumer",
         "kv_port": ports.BY_ROLE[role].kv,
         "kv_connector_extra_config": extra,

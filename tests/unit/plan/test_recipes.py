@@ -213,6 +213,7 @@ def _rendered(process, recipe):
     flags = services.settings([word for word in process.command if word != "-m"])
     if transfer := flags.get("--kv-transfer-config"):
         del transfer["kv_port"]
+        transfer.pop("kv_connector_module_path", None)
         for port in ("d2rh_zmq_port", "d2rh_scheduler_ready_port"):
             transfer["kv_connector_extra_config"].pop(port, None)
     if "served_model_name" not in recipe.flags:
