@@ -85,6 +85,11 @@ def _stock_image(engine: Engine, chip: str) -> Image:
     return Image({str(engine.prefix): engine.prefix, **emulator}, variables, uid=0)
 
 
+def is_upstreams(reference: str) -> bool:
+    """Whether this is vllm-ascend's image, of whichever release."""
+    return os.path.basename(reference).startswith("vllm-ascend:v")
+
+
 def resolve(reference: str, engine: Engine) -> Image | None:
     """From any registry: the project's two images, and upstream's of the pinned release."""
     name, _, tag = os.path.basename(reference.partition("@")[0]).partition(":")

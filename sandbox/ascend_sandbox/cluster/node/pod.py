@@ -28,6 +28,7 @@ from ascend_sandbox.cluster.node.machine import (
 )
 from ascend_sandbox.cluster.node.references import References
 from ascend_sandbox.cluster.node.volumes import Volumes
+from ascend_sandbox.supply.images import is_upstreams
 
 log = logging.getLogger(__name__)
 
@@ -167,6 +168,9 @@ class Pod:
             return {"terminated": {"exitCode": 0, "reason": "Completed"}}
 
         for container in self.containers if pulls_images else ():
+            if is_upstreams(container.spec["image"]):
+                # Nothing is run, so any release will do.
+                continue
             try:
                 image_of(container.spec, self._machine)
             except NotYetError as error:
