@@ -31,7 +31,8 @@ def test_chips_are_divided_as_upstream_divides_them():
             due = hardware.device_type_from_runtime_soc(code).name.lstrip("_")
         except RuntimeError:
             due = None
-        assert chips.of_code(code) == due
+        # vllm-ascend knows the A6, which this project does not offer.
+        assert chips.of_code(code) == (None if due == "A6" else due)
 
 
 @pytest.mark.parametrize(

@@ -13,8 +13,8 @@ DECODE_ONLY = {"cudagraph_mode": "FULL_DECODE_ONLY"}
 @pytest.mark.parametrize(
     ("name", "chip", "compilation", "breakable"),
     [
-        pytest.param("deepseek-v2", "A3", {}, True, id="mla-full-and-piecewise"),
-        pytest.param("qwen3-moe", "A2", DECODE_ONLY, False, id="gqa-compiled"),
+        pytest.param("deepseek-v2", "A3", DECODE_ONLY, True, id="mla"),
+        pytest.param("qwen3-moe", "A2", {}, False, id="gqa-compiled-full-and-piecewise"),
         pytest.param("qwen3-moe", "A3", DECODE_ONLY, True, id="gqa", marks=extended),
         pytest.param("deepseek-v2", "A2", DECODE_ONLY, False, id="mla-compiled", marks=extended),
     ],
