@@ -34,7 +34,7 @@ def npus(pod):
 def test_accepted_case_gets_its_devices_on_its_chip(cluster, case):
     document = yaml.safe_load(case.read_text())
     cluster.apply(document)
-    if "image" in document["spec"].get("runtime", {}):
+    if document["spec"].get("runtime", {}).get("image", "").startswith("registry.example/"):
         # The sandbox has no such image, so the case's one pod gets only as far as a node.
         cluster.wait(case.stem, "Ready", "ImagePullFailed")
     else:

@@ -68,7 +68,10 @@ def test_a_stalled_change_and_a_refused_edit_are_reported_and_rolled_back(cluste
     )
     assert "2 (in force)" in succeeds(cluster, "history", "chat")
     earlier = yaml.safe_load(succeeds(cluster, "history", "chat", "--revision=1"))
-    assert earlier == manifest("chat", SERVICE)
+    # A revision names its connector, since the default depends on what a service runs.
+    assert earlier == manifest(
+        "chat", SERVICE | {"kvTransfer": {"connector": "MooncakeConnectorV2"}}
+    )
 
     assert "These are kept: 1, 2" in fails(cluster, "rollback", "chat", "--to-revision=7")
     assert "would go back to revision 1" in succeeds(cluster, "rollback", "chat", "--dry-run")
