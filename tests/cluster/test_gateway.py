@@ -31,6 +31,7 @@ def test_a_gateway_follows_its_services_and_outlasts_bad_edits_and_restarts(clus
     cluster.settle("v1")
     assert gateway.aisctl("wait").stdout == "llm serves at http://llm.default.svc:8000/v1\n"
     ready = {"host": "v1.default.svc", "port": 8000, "is_ready": True, "capacity": 8}
+    ready["is_asleep"] = False
     until(lambda: gateway.config()["services"] == {"default/v1": ready})
     (public_key,) = gateway.get()["status"]["publicKeys"]
     assert until(lambda: trusted(cluster, "v1")) == {"default.llm": public_key}
