@@ -19,6 +19,7 @@ _LOOPBACK = "127.0.0.1"
 _ADDRESS_KEY = "master_server_address"
 _LOOK_SECONDS = 1
 _CONNECT_SECONDS = 3
+_HOLD_SECONDS = 1
 # A pod that serves no HTTP cannot tell when its workers have joined.
 _JOIN_SECONDS = 300
 
@@ -32,12 +33,20 @@ def _free_port() -> int:
 
 
 async def _answers(address: Address) -> bool:
+    """A proxy, such as a mesh's sidecar, takes any connection and drops it if it leads nowhere."""
     try:
-        _, writer = await asyncio.wait_for(asyncio.open_connection(*address), _CONNECT_SECONDS)
+        reader, writer = await asyncio.wait_for(asyncio.open_connection(*address), _CONNECT_SECONDS)
     except OSError:
         return False
-    writer.close()
-    return True
+    try:
+        return bool(await asyncio.wait_for(reader.read(1), _HOLD_SECONDS))
+    except TimeoutError:
+        # A master waits for its client to speak.
+        return True
+    except OSError:
+        return False
+    finally:
+        writer.close()
 
 
 async def _copy(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
