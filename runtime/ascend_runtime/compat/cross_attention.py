@@ -19,4 +19,4 @@ def install() -> None:
         is_cross_attention = metadata.seq_lens is metadata.encoder_seq_lens
         return metadata.seq_lens if is_cross_attention else select(metadata, **options)
 
-    attention_v1._select_seq_lens = select_seq_lens
+    attention_v1._select_seq_lens = select_seq_lens  # type: ignore[assignment, unused-ignore]

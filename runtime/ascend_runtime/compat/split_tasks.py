@@ -21,7 +21,7 @@ class _EachHalf:
 
 def install() -> None:
     """Have the graph manager of this process read split and unsplit metadata alike."""
-    aclgraph_utils.ContextSource = _EachHalf
+    aclgraph_utils.ContextSource = _EachHalf  # type: ignore[misc, assignment, unused-ignore]
 
 
 def publish(model_state: Any, halves: list[dict[str, Any]]) -> None:
