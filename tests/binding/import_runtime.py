@@ -11,11 +11,15 @@ import torch_npu
 
 import ascend_runtime
 
-# The base image has these from CANN, and from building vllm-ascend for a chip.
+# The base image has these from CANN and Mooncake, and from building vllm-ascend for a chip.
 sys.modules["acl"] = sys.modules["acl.rt"] = SimpleNamespace(memcpy=None)
 sys.modules["vllm_ascend._build_info"] = SimpleNamespace(__device_type__="A3")
+sys.modules["mooncake.engine"] = SimpleNamespace(TransferEngine=object)
+# Its vLLM is built without CUDA's allocator.
+sys.modules["vllm.cumem_allocator"] = None
 # These run from the operator's image.
 ELSEWHERE = ("ascend_runtime.router", "ascend_runtime.http", "ascend_runtime.kube")
+ELSEWHERE += ("ascend_runtime.gateway",)
 
 names = [
     module.name

@@ -92,12 +92,12 @@ def test_build_refuses_bad_input(real, arguments, message):
 
 
 def test_every_module_of_the_runtime_imports(real, tmp_path):
-    # vLLM and what it needs are borrowed from the sandbox's engine, but nothing built on its torch.
+    # vLLM and what it needs are borrowed from the sandbox's engine, which has the same torch.
     (packages,) = software.ensure_engine(print).prefix.glob("lib/python3.12/site-packages")
     own = {path.name.partition("-")[0].lower() for path in real.torch_npu.parent.iterdir()}
     for path in packages.iterdir():
         name = path.name.partition("-")[0].lower()
-        if name not in own and not name.startswith("torch"):
+        if name not in own:
             (tmp_path / path.name).symlink_to(path)
 
     seen = answer(real, "import_runtime.py", PYTHONPATH=f"{RUNTIME}:{tmp_path}", HOME=tmp_path)
