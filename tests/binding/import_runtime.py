@@ -6,15 +6,18 @@ import pkgutil
 import sys
 import traceback
 from types import SimpleNamespace
+from unittest.mock import Mock
 
 import torch_npu
 
 import ascend_runtime
 
-# The base image has these from CANN and Mooncake, and from building vllm-ascend for a chip.
+# The base image has these from CANN, Mooncake and FLA, and from building vllm-ascend for a chip.
 sys.modules["acl"] = sys.modules["acl.rt"] = SimpleNamespace(memcpy=None)
 sys.modules["vllm_ascend._build_info"] = SimpleNamespace(__device_type__="A3")
 sys.modules["mooncake.engine"] = SimpleNamespace(TransferEngine=object)
+for package in ("fla_npu", "fla_npu.ops", "fla_npu.ops.ascendc"):
+    sys.modules[package] = Mock()
 # Its vLLM is built without CUDA's allocator.
 sys.modules["vllm.cumem_allocator"] = None
 # These run from the operator's image.
