@@ -278,7 +278,13 @@ def test_eviction_of_an_ffn_pod_with_the_operator_down(service):
         pytest.param(
             "ffn", "afd.ffn", signal.SIGKILL, "ffn rank 0 was killed by SIGKILL", marks=extended
         ),
-        ("decode", "EngineCore", signal.SIGSTOP, "holds requests but has made no token for 20 s"),
+        pytest.param(
+            "decode",
+            "EngineCore",
+            signal.SIGSTOP,
+            "holds requests but has made no token for 20 s",
+            marks=extended,
+        ),
     ],
 )
 def test_a_lost_process_fails_no_request_and_heals(service, role, process, number, cause):

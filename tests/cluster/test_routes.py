@@ -236,6 +236,7 @@ def test_embeddings_scores_and_ranks_agree_with_transformers(embed, expected):
     assert pooled["data"] == pytest.approx(vectors[query], abs=1e-4)
 
 
+@extended  # The tutorial runs bench in CI.
 def test_bench_measures_embeddings_against_a_target(cluster, embed):
     refused = cluster.aisctl("bench", "embed", "--token-seconds=1")
     assert "Give --request-seconds" in refused.stderr

@@ -20,6 +20,7 @@ from vllm.utils.argparse_utils import FlexibleArgumentParser
 
 from tests.engine.instance import Processes, ports
 from tests.support import models
+from tests.support.marks import extended
 from tests.support.router_clients import Clients
 from tests.support.router_pods import router_command
 from tests.support.router_requests import check_no_request_harms_another
@@ -178,7 +179,7 @@ def request_body(path, prompt, **fields):
 @pytest.mark.parametrize(
     ("path", "fields"),
     [
-        pytest.param(COMPLETIONS, {"stream": False}, id="completion-restarted"),
+        pytest.param(COMPLETIONS, {"stream": False}, id="completion-restarted", marks=extended),
         pytest.param(CHAT, {"stream": False}, id="chat-restarted"),
         pytest.param(
             COMPLETIONS, {"stream": True, "stream_interval": 4}, id="completion-continued"

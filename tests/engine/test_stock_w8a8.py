@@ -104,7 +104,7 @@ def test_mtp_equals_plain_greedy_and_accepts_the_oracles_drafts(plain, oracle, t
 @pytest.mark.parametrize(
     "layout",
     [
-        pytest.param({"tensor_parallel_size": 2}, id="TP2"),
+        pytest.param({"tensor_parallel_size": 2}, id="TP2", marks=extended),
         pytest.param({"data_parallel_size": 2} | GRAPHS, id="DP2-graphs", marks=extended),
     ],
 )

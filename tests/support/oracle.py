@@ -2,6 +2,7 @@
 
 import functools
 import importlib
+import itertools
 import json
 import statistics
 import subprocess
@@ -71,9 +72,9 @@ class Oracle:
         """Judge a W8A8 model's (prompt, tokens, logprobs). A near tie spoils nothing after it."""
         errors, shortfalls = [], []
         for prompt, tokens, logprobs in completions:
-            own, best = self._ask("score", model, prompt, tokens)
+            own, behind = self._ask("score", model, prompt, tokens)
             errors += [abs(a - b) for a, b in zip(own, logprobs, strict=True)]
-            shortfalls += [a - b for a, b in zip(best, own, strict=True)]
+            shortfalls += behind
         return Verdict(errors, shortfalls)
 
     def accepted_drafts(self, model, prompt, tokens, speculative_tokens):
@@ -162,10 +163,32 @@ def _bfloat16_error(folder, prompt, tokens, logprobs):
     return (found - torch.tensor(logprobs)).abs().max().item()
 
 
+def _with_other_experts(network, ids, position):
+    """The log-probabilities at a position, if rounding tips one layer's choice of expert group.
+
+    A group's score is the sum of two experts', so this turns only a lead below 0.02.
+    """
+    groups = getattr(network.model.config, "n_group", 0)
+    gates = [m for m in network.model.modules() if hasattr(m, "e_score_correction_bias")]
+    for gate, group in itertools.product(gates, range(groups)):
+        bias = gate.e_score_correction_bias
+        gate.e_score_correction_bias = bias.repeat(len(ids), 1)
+        gate.e_score_correction_bias[position].view(groups, -1)[group] += 0.01
+        logits = network.logits(ids)[position]
+        gate.e_score_correction_bias = bias
+        yield logits.log_softmax(-1)
+
+
 def _score(folder, prompt, tokens):
-    logits = _load_quantised(folder).logits(prompt + tokens)[len(prompt) - 1 : -1]
-    logprobs = logits.log_softmax(-1)
-    return logprobs[range(len(tokens)), tokens].tolist(), logprobs.amax(-1).tolist()
+    """Each token's log-probability, and how far the best token leads it."""
+    network, ids = _load_quantised(folder), prompt + tokens
+    logprobs = network.logits(ids)[len(prompt) - 1 : -1].log_softmax(-1)
+    own = logprobs[range(len(tokens)), tokens]
+    shortfalls = (logprobs.amax(-1) - own).tolist()
+    worst = shortfalls.index(max(shortfalls))
+    for other in _with_other_experts(network, ids, len(prompt) - 1 + worst):
+        shortfalls[worst] = min(shortfalls[worst], (other.max() - other[tokens[worst]]).item())
+    return own.tolist(), shortfalls
 
 
 def _accepted_drafts(folder, prompt, tokens, speculative_tokens):
