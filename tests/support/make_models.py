@@ -171,5 +171,7 @@ if __name__ == "__main__":
             save_text_model(config, target / name)
         save_text_model(text_configs()["llama"], target / "llama-retrained", seed=1)
         save_image_model(smol, target / "qwen2.5-vl")
+        for family in sorted(Path(__file__).with_name("families").glob("*.py")):
+            importlib.import_module(f"families.{family.stem}").save(target)
     save_images(target / "images")
     (target / "smol").symlink_to(smol)

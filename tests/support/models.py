@@ -11,6 +11,7 @@ RERANKER = "cross-encoder/ms-marco-MiniLM-L6-v2"
 TRANSCRIBER = "openai/whisper-tiny"
 RECIPE = Path(__file__).with_name("make_models.py")
 QUANTISER = RECIPE.with_name("quantised.py")
+FAMILIES = sorted(RECIPE.with_name("families").glob("*.py"))
 
 
 def folder():
@@ -20,7 +21,7 @@ def folder():
         python = software.ensure_engine(print).python
         subprocess.run([python, "-I", RECIPE, models.ensure(SMOL), target], check=True)
 
-    return cache.ensure(cache.entry("test-models", RECIPE, QUANTISER), build)
+    return cache.ensure(cache.entry("test-models", RECIPE, QUANTISER, *FAMILIES), build)
 
 
 if __name__ == "__main__":
