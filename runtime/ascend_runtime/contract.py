@@ -90,15 +90,6 @@ D2H_CONNECTOR_MODULE: Final = "ascend_runtime.compat.d2h_connector"
 SAMPLER_WORKER: Final = "ascend_runtime.ops.sampler_worker.SamplerWorker"
 ATTENTION_WORKER: Final = "ascend_runtime.afd.attention_worker.AttentionWorker"
 FFN_COMMAND: Final = ("python3", "-m", "ascend_runtime.afd.ffn")
-# Every layer of these ends in one `mlp(hidden_states)` call, which can move to another pod.
-SPLITTABLE_ARCHITECTURES: Final = (
-    "DeepseekV2ForCausalLM",
-    "DeepseekV3ForCausalLM",
-    "LlamaForCausalLM",
-    "Qwen2ForCausalLM",
-    "Qwen3ForCausalLM",
-    "Qwen3MoeForCausalLM",
-)
 
 # A process starts a line of its output with this to name the cause of its failure.
 FATAL_PREFIX: Final = "ascend-inference fatal: "

@@ -199,12 +199,7 @@ def graphs(captured=CUDAGraphMode.FULL_DECODE_ONLY, mode=0):
 
 
 def config(**changes):
-    model = {
-        "is_multimodal_model": False,
-        "is_hybrid": False,
-        "runner_type": "generate",
-    }
-    model |= {"hf_text_config": object(), "architecture": "LlamaForCausalLM"}
+    model = {"runner_type": "generate", "architecture": "LlamaForCausalLM"}
     parallel = dict.fromkeys(
         ("pipeline_parallel_size", "prefill_context_parallel_size", "decode_context_parallel_size"),
         1,
@@ -240,9 +235,6 @@ def config(**changes):
         ({"speculative_config": SimpleNamespace(method="eagle")}, "speculative decoding"),
         ({"pipeline_parallel_size": 2}, "pipeline parallelism"),
         ({"decode_context_parallel_size": 2}, "context parallelism"),
-        ({"is_multimodal_model": True}, "multimodal"),
-        ({"is_hybrid": True}, "hybrid"),
-        ({"hf_text_config": SimpleNamespace(index_topk=2048)}, "sparse-attention"),
         (
             {"architecture": "MixtralForCausalLM"},
             "MixtralForCausalLM, whose layers it cannot split",

@@ -1,7 +1,6 @@
 """Builds and loads only one side's half of vLLM's own model class."""
 
 import copy
-import re
 from typing import Any, Literal
 
 import torch
@@ -9,23 +8,22 @@ from vllm.config import VllmConfig
 from vllm.model_executor.model_loader import get_model_loader, register_model_loader
 from vllm.model_executor.model_loader.utils import get_model_architecture
 
+from ascend_runtime import ffn_families
 from ascend_runtime.afd.metrics import Metrics
 from ascend_runtime.afd.settings import AfdError
 from ascend_runtime.compat import partial_weights, skipped_modules, transformers_backend
 
 Side = Literal["attention", "ffn"]
 
-_MLP = re.compile(r"layers\.\d+\.mlp$")
-_FFN_WEIGHT = re.compile(r"layers\.\d+\.mlp\.")
-_NOT_BUILT = {"attention": _MLP, "ffn": re.compile(r"(\.self_attn|embed_tokens|lm_head)$")}
 
-
-def _side_of(weight: str) -> Side:
-    return "ffn" if _FFN_WEIGHT.search(weight) else "attention"
+def _family(config: VllmConfig) -> ffn_families.Family:
+    return ffn_families.BY_ARCHITECTURE[config.model_config.architecture]
 
 
 def load_only(side: Side, config: VllmConfig) -> None:
     """Have the worker's next `load_model` build this side, with the loader that the user chose."""
+    family = _family(config)
+    is_skipped = family.is_ffn if side == "attention" else family.is_attention_only
     chosen = copy.copy(config.load_config)
     base: Any = type(get_model_loader(chosen))
 
@@ -38,11 +36,13 @@ def load_only(side: Side, config: VllmConfig) -> None:
                 return super().create_model(vllm_config, model_config, prefix)
             model_class = get_model_architecture(model_config)[0]
             with (
-                skipped_modules.skipping(model_class, _NOT_BUILT[side]),
-                transformers_backend.skipping(model_class, _NOT_BUILT[side]),
+                skipped_modules.skipping(model_class, is_skipped),
+                transformers_backend.skipping(model_class, is_skipped),
             ):
                 model = super().create_model(vllm_config, model_config, prefix)
-            partial_weights.keep(model, lambda weight: _side_of(weight) == side)
+            partial_weights.keep(
+                model, lambda weight: family.is_ffn_weight(weight) == (side == "ffn")
+            )
             return model
 
     config.load_config.load_format = f"{side}-half"
@@ -50,13 +50,14 @@ def load_only(side: Side, config: VllmConfig) -> None:
 
 
 def mlps(model: torch.nn.Module, config: VllmConfig, metrics: Metrics) -> list[torch.nn.Module]:
-    """Each layer's `mlp`, after checking that the model really came apart there."""
+    """Each layer's FFN, after checking that the model really came apart there."""
+    family = _family(config)
     for name, weight in model.named_parameters():
-        if _side_of(name) == "ffn":
+        if family.is_ffn_weight(name):
             metrics.ffn_weight_bytes += weight.nbytes
         else:
             metrics.attention_weight_bytes += weight.nbytes
-    found = [module for name, module in model.named_modules() if _MLP.search(name)]
+    found = [module for name, module in model.named_modules() if family.is_ffn(name)]
     layers = config.model_config.hf_text_config.num_hidden_layers
     if len(found) != layers or (metrics.ffn_weight_bytes and metrics.attention_weight_bytes):
         raise AfdError(

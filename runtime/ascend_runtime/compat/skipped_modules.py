@@ -9,9 +9,8 @@ Remove when: model constructors can leave out a layer's attention or its MLP.
 import contextlib
 import functools
 import inspect
-import re
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, NoReturn
 
 import torch
@@ -57,13 +56,13 @@ def _module_classes(model_class: type) -> set[type]:
 
 
 @contextlib.contextmanager
-def skipping(model_class: type, prefixes: re.Pattern[str]) -> Iterator[None]:
+def skipping(model_class: type, is_skipped: Callable[[str], bool]) -> Iterator[None]:
     """Within this, a module whose `prefix` argument matches is left empty."""
 
     def unless_skipped(construct: Any) -> Any:
         @functools.wraps(construct)
         def __init__(module: Any, *args: Any, **kwargs: Any) -> None:  # noqa: N807
-            if prefixes.search(kwargs.get("prefix", "")):
+            if is_skipped(kwargs.get("prefix", "")):
                 torch.nn.Module.__init__(module)
                 module.__class__ = _hollow(module.__class__)
             else:

@@ -7,8 +7,7 @@ Remove when: the backend can leave out a layer's attention or its MLP.
 """
 
 import contextlib
-import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 from unittest.mock import patch
 
@@ -16,7 +15,7 @@ from ascend_runtime.compat.skipped_modules import Elsewhere
 
 
 @contextlib.contextmanager
-def skipping(model_class: Any, prefixes: re.Pattern[str]) -> Iterator[None]:
+def skipping(model_class: Any, is_skipped: Callable[[str], bool]) -> Iterator[None]:
     """Within this, a module whose name matches is left empty. Other classes are not affected."""
     if not hasattr(model_class, "_create_attention_instances"):
         yield
@@ -26,7 +25,7 @@ def skipping(model_class: Any, prefixes: re.Pattern[str]) -> Iterator[None]:
     def create_half(backend: Any) -> Any:
         model = create(backend)
         for name, _ in list(model.named_modules()):
-            if prefixes.search(name):
+            if is_skipped(name):
                 model.set_submodule(name, Elsewhere())
         return model
 

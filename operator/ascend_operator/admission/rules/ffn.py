@@ -5,13 +5,13 @@ A pod refuses the same set-ups again before it loads any weight.
 
 from ascend_operator.admission.findings import Findings, Rule, one_of
 from ascend_operator.admission.rules import pooling
-from ascend_operator.engines import args
+from ascend_operator.engines import args, images
 from ascend_operator.engines.connectors import FFN_CONNECTORS
 from ascend_operator.engines.profile import SHARED_WITH_FFN
 from ascend_operator.facts import chips
 from ascend_operator.plan import batches, captured_links
 from ascend_operator.plan.resolved import ResolvedRole, ResolvedService
-from ascend_runtime import contract
+from ascend_runtime import ffn_families
 
 DBO_NEEDS_FFN = Rule("dbo-needs-ffn", "DBO goes with an FFN role.")
 DBO_IDLE = Rule("dbo-never-splits", "Some batch can reach a DBO threshold.", "warning")
@@ -46,8 +46,7 @@ FEATURE = Rule(
 )
 MODEL = Rule(
     "ffn-model",
-    "The model is text-only, neither hybrid nor sparse in attention, and one of "
-    f"{', '.join(contract.SPLITTABLE_ARCHITECTURES)}.",
+    f"The model generates, and is one of {', '.join(sorted(ffn_families.BY_ARCHITECTURE))}.",
 )
 ARGS = Rule("ffn-args", "`ffn.args` has no server flag, and none that is derived from decode's.")
 LAYOUT = Rule(
@@ -85,20 +84,19 @@ def _features(role: ResolvedRole) -> Findings:
 
 
 def _model(service: ResolvedService) -> Findings:
-    shape = service.shape
-    kinds = {
-        "a multimodal model": shape.multimodal,
-        "a pooling model": pooling.is_default(service, service.roles["decode"]),
-        "a hybrid model": shape.hybrid,
-        "a sparse-attention model": shape.index_top_k is not None,
-    }
-    found = [kind for kind, present in kinds.items() if present]
-    if service.facts and not found and shape.architecture not in contract.SPLITTABLE_ARCHITECTURES:
-        found = [f"{shape.architecture or 'this model'}, whose layers it cannot split"]
-    if found:
-        yield MODEL.at(
-            "spec.ffn", f"An FFN role does not work with {' or '.join(found)}.", _ONE_ROLE
+    architecture = service.shape.architecture
+    family = ffn_families.BY_ARCHITECTURE.get(architecture or "")
+    if pooling.is_default(service, service.roles["decode"]):
+        yield MODEL.at("spec.ffn", "An FFN role does not work with a pooling model.", _ONE_ROLE)
+    elif service.facts and family is None:
+        message = (
+            f"An FFN role does not work with {architecture or 'this model'}, "
+            "whose layers it cannot split."
         )
+        yield MODEL.at("spec.ffn", message, _ONE_ROLE)
+    elif family and not family.in_first_release and service.release == images.FIRST_RELEASE:
+        message = f"The image for {service.release} cannot split {architecture}."
+        yield MODEL.at("spec.ffn", message, "Use a newer image, or remove spec.ffn and DBO.")
 
 
 def _arguments(ffn: ResolvedRole) -> Findings:
