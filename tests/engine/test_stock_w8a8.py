@@ -48,12 +48,12 @@ def judge(oracle, results, model=DEEPSEEK):
     return verdict
 
 
-def check_drafts(engine, oracle, results, speculative_tokens):
+def check_drafts(engine, oracle, results, speculative_tokens, model=DEEPSEEK):
     steps = [
         accepted
         for request, result in zip(REQUESTS, results, strict=True)
         for accepted in oracle.accepted_drafts(
-            DEEPSEEK, request.prompt, result.tokens, speculative_tokens
+            model, request.prompt, result.tokens, speculative_tokens
         )
     ]
     expected = [sum(n > position for n in steps) for position in range(speculative_tokens)]

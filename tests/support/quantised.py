@@ -1,7 +1,8 @@
-"""Tiny W8A8 checkpoints in ModelSlim's layout, and the float32 networks that judge them.
+"""Tiny quantised checkpoints in ModelSlim's layout, and the float32 networks that judge them.
 
 Runs without vLLM or the emulator. Attention's projections are static (W8A8), every MLP is dynamic
 (W8A8_DYNAMIC), and the rest stays bfloat16. A DeepSeek has one more layer, which is its MTP block.
+A W4A8 checkpoint differs only in its routed experts, of which the MTP block's keep 8 bits.
 """
 
 import copy
@@ -148,7 +149,21 @@ def _quantised_parts(name, weight, largest_input):
     }
 
 
-def save(config, folder):
+def _four_bit_parts(name, weight):
+    """Two outputs share a byte. `scale_bias` undoes the kernels' shift of their inputs by 8."""
+    step = weight.abs().amax(1, keepdim=True) / 7
+    integers = (weight / step).round().to(torch.int8)
+    # A projection that TP splits by its inputs has the sum in parts, enough for 16 ranks.
+    parts = (integers * step).unflatten(1, (16 if name.endswith("down_proj") else 1, -1))
+    return {
+        "weight": integers[0::2] & 15 | integers[1::2] << 4,
+        "weight_scale": step,
+        "weight_offset": torch.zeros_like(step),
+        "scale_bias": 8 * parts.sum(-1),
+    }
+
+
+def save(config, folder, expert_bits=8):
     torch.manual_seed(0)
     network = Network(config)
     _randomise(network)
@@ -156,12 +171,17 @@ def save(config, folder):
     tensors, description = {}, {"model_quant_type": "W8A8_DYNAMIC"}
     for key, weight in network.model.state_dict().items():
         name, _, leaf = key.rpartition(".")
-        if scheme(name) == "FLOAT":
+        kind = scheme(name)
+        if kind == "FLOAT":
             parts = {leaf: weight if "e_score" in key else weight.bfloat16()}
+        elif expert_bits == 4 and ".experts." in name and f"layers.{network.depth}." not in name:
+            kind, parts = "W4A8_DYNAMIC", _four_bit_parts(name, weight)
         else:
             parts = _quantised_parts(name, weight, largest.get(name))
         tensors |= {f"{name}.{part}": value.contiguous() for part, value in parts.items()}
-        description |= {f"{name}.{part}": scheme(name) for part in parts}
+        description |= {f"{name}.{part}": kind for part in parts}
+    if expert_bits == 4:
+        description |= {"version": "1.0.0", "group_size": 0}
     config.dtype, config.architectures = torch.bfloat16, [type(network.model).__name__]
     config.save_pretrained(folder)
     save_file(tensors, folder / WEIGHTS, {"format": "pt"})
@@ -169,11 +189,14 @@ def save(config, folder):
 
 
 def load(folder):
-    """Float32 on rounded weights and activations. It never reads `deq_scale` or `quant_bias`."""
+    """Float32 on rounded weights and activations. It reads no bias that only a kernel needs."""
     network = Network(transformers.AutoConfig.from_pretrained(folder))
     stored = load_file(folder / WEIGHTS)
     for key, weight in network.model.state_dict().items():
-        weight.copy_(stored[key].float() * stored.get(f"{key}_scale", torch.ones(1)).float())
+        values = stored[key]
+        if len(values) < len(weight):
+            values = torch.stack([values << 4 >> 4, values >> 4], dim=1).flatten(0, 1)
+        weight.copy_(values.float() * stored.get(f"{key}_scale", torch.ones(1)).float())
 
     def rounding(name):
         def hook(_module, inputs):

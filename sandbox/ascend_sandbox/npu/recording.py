@@ -183,7 +183,7 @@ class Recording:
         def address(tensor: torch.Tensor) -> Any:
             memory = placement.host_memory(tensor)
             if memory and not (memory is placement.Memory.PINNED and "copy" in name):
-                if tensor.dim():
+                if tensor.dim() and tensor.numel():
                     raise GraphError(f"{name} uses the host's memory during capture")
                 return tensor.clone()
             key = tensor.untyped_storage()._cdata

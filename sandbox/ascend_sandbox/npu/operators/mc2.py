@@ -37,6 +37,15 @@ def _buffer_bytes(rows: int, width: int, experts: int, choices: int, ranks: int)
     return 2 * rows * (experts * dispatched + choices * combined)
 
 
+def check_buffer(needed: int) -> None:
+    """Refuse a call that needs more bytes than its group's buffer has."""
+    mebibytes = int(os.environ.get("HCCL_BUFFSIZE", _DEFAULT_BUFFER_MIB))
+    check(
+        needed <= mebibytes << 20,
+        f"needs an HCCL_BUFFSIZE of {math.ceil(needed / 2**20)}, and has {mebibytes}",
+    )
+
+
 def _check_limits(
     ids: Tensor, width: int, experts: int, ranks: int, global_bs: int, *, masked: bool
 ) -> None:
@@ -51,14 +60,11 @@ def _check_limits(
     )
     check(not masked or global_bs <= rows * ranks, "takes a mask only with equal batches")
     needed = _buffer_bytes(global_bs // ranks or rows, width, experts, choices, ranks)
-    mebibytes = int(os.environ.get("HCCL_BUFFSIZE", _DEFAULT_BUFFER_MIB))
-    check(
-        needed <= mebibytes << 20,
-        f"needs an HCCL_BUFFSIZE of {math.ceil(needed / 2**20)}, and has {mebibytes}",
-    )
+    check_buffer(needed)
 
 
-def _exchange(rows: Tensor, sent: Tensor, expected: Tensor, group: str) -> Tensor:
+def exchange(rows: Tensor, sent: Tensor, expected: Tensor, group: str) -> Tensor:
+    """Send each rank its run of rows, and return the runs that come here."""
     received = rows.new_empty(int(expected.sum()), *rows.shape[1:])
     dist.all_to_all_single(
         received, rows.contiguous(), expected.tolist(), sent.tolist(), group=hccl.named(group)
@@ -83,13 +89,13 @@ def _incoming(sent: Tensor, rows: int, global_bs: int, group: str) -> Tensor:
     # Each rank lays out its peers' windows by this figure, so a device would hang or overrun.
     layout = global_bs // len(sent) or rows
     header = torch.cat([sent, layout * one_each.unsqueeze(1)], dim=1)
-    received = _exchange(header, one_each, one_each, group)
+    received = exchange(header, one_each, one_each, group)
     layouts = received[:, -1].tolist()
     check(set(layouts) == {layout}, f"needs equal batches or one global_bs, and got {layouts} rows")
     return received[:, :-1]
 
 
-def _by_expert(counts: Tensor) -> Tensor:
+def by_expert(counts: Tensor) -> Tensor:
     """Rows arrive rank by rank, and experts want theirs together."""
     ranks, local = counts.shape
     experts = torch.arange(local).repeat(ranks).repeat_interleave(counts.flatten())
@@ -128,8 +134,8 @@ def npu_moe_distribute_dispatch_v2(
         order, sent = _outgoing(expert_ids, x_active_mask, moe_expert_num, ranks)
         counts = _incoming(sent, len(x), global_bs, group_ep)
         for part, output in zip(parts, (rows, scales), strict=False):
-            arrived = _exchange(part[order // choices], sent.sum(1), counts.sum(1), group_ep)
-            output[: len(arrived)] = arrived[_by_expert(counts)]
+            arrived = exchange(part[order // choices], sent.sum(1), counts.sum(1), group_ep)
+            output[: len(arrived)] = arrived[by_expert(counts)]
     per_expert = counts.sum(0)
     return (
         rows,
@@ -169,7 +175,7 @@ def npu_moe_distribute_combine_v2(
     if not recording.current():
         order, sent = _outgoing(expert_ids, x_active_mask, moe_expert_num, ranks)
         counts = ep_send_counts.long().diff(prepend=sent.new_zeros(1)).view(-1, ranks).T
-        as_arrived = expand_x[_by_expert(counts).argsort()]
-        answers[order] = _exchange(as_arrived, counts.sum(1), sent.sum(1), group_ep).float()
+        as_arrived = expand_x[by_expert(counts).argsort()]
+        answers[order] = exchange(as_arrived, counts.sum(1), sent.sum(1), group_ep).float()
     weighted = answers.unflatten(0, expert_ids.shape) * expert_scales.unsqueeze(-1)
     return weighted.sum(dim=1).to(expand_x.dtype)

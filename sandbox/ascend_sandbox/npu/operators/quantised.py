@@ -1,17 +1,19 @@
-"""W8A8: int8 weights, and activations quantised by a stored scale or by each row's own."""
+"""W8A8 and W4A8: integer weights, and rows quantised by a stored scale or by their own."""
 
 from typing import Final
 
 import torch
 from torch import Tensor
 
-from ascend_sandbox.npu.operators.registry import models, require
+from ascend_sandbox.npu.operators.registry import check, models, require
 
 # These schemas take a data type as torch's number for it.
 INT8: Final = 1
 INT32: Final = 3
 _QINT8 = 12
 FLOATS: Final = {5: torch.float16, 15: torch.bfloat16}
+# The W4A8 kernels cut each int8 into two int4s, and shift the lower by this much to make it signed.
+_LOW_HALF_SHIFT = 8
 
 
 def _to_int8(values: Tensor) -> Tensor:
@@ -36,10 +38,33 @@ def scaled(sums: Tensor, by_column: Tensor, by_row: Tensor | None) -> Tensor:
     return result if by_row is None else result * by_row.view(-1, 1)
 
 
-def quantised_swiglu(rows: Tensor) -> tuple[Tensor, Tensor]:
-    """Gate the second half of each row by the first, and quantise the result."""
+def unpack_scales(scales: Tensor) -> Tensor:
+    """Read scales that come as the bits of a float32, in the lower half of an int64."""
+    check(scales.dtype == torch.int64, f"takes no scales of {scales.dtype} for these weights")
+    return scales.flatten().int().view(torch.float32)
+
+
+def w4a8_product(
+    rows: Tensor, packed: Tensor, by_column: Tensor, correction: Tensor, by_row: Tensor
+) -> Tensor:
+    """Multiply by weights that lie eight to an int32, the first in the lowest bits.
+
+    The kernels do not undo their shift of the rows. The caller's correction has to.
+    """
+    require("input types", (rows.dtype, packed.dtype), (torch.int8, torch.int32))
+    check(correction.dtype == torch.float32, f"takes no correction of {correction.dtype}")
+    to_top = torch.arange(28, -1, -4, dtype=torch.int32)
+    weight = (packed.unsqueeze(-1) << to_top >> 28).flatten(-2)
+    sums = (rows.double() - _LOW_HALF_SHIFT) @ weight.double()
+    return (sums * unpack_scales(by_column) + correction.flatten()).float() * by_row.view(-1, 1)
+
+
+def swiglu(rows: Tensor, limit: float = 0, slope: float = 1, bias: float = 0) -> Tensor:
+    """Gate the second half of each row by the first. A limit of 0 is none."""
     gate, up = rows.chunk(2, dim=-1)
-    return quantise_rows(torch.nn.functional.silu(gate) * up)
+    if limit > 0:
+        gate, up = gate.clamp(max=limit), up.clamp(-limit, limit)
+    return torch.nn.functional.silu(slope * gate) / slope * (up + bias)
 
 
 @models("npu")
@@ -81,9 +106,23 @@ def npu_quant_matmul(
 
 @models("_C_ascend")
 def npu_dequant_swiglu_quant(
-    x: Tensor, weight_scale: Tensor, activation_scale: Tensor, quant_mode: int, swiglu_mode: int
+    x: Tensor,
+    weight_scale: Tensor,
+    activation_scale: Tensor,
+    group_index: Tensor | None,
+    quant_mode: int,
+    swiglu_mode: int,
+    clamp_limit: float,
+    glu_alpha: float,
+    glu_bias: float,
 ) -> tuple[Tensor, Tensor]:
-    """With no limit, slope or bias, both values of `swiglu_mode` are plain SwiGLU."""
+    """Scale integer sums, gate them and quantise them. Only mode 1 has a limit, slope and bias."""
     require("quant_mode", quant_mode, 1)
     require("swiglu_mode", swiglu_mode, 0, 1)
-    return quantised_swiglu(scaled(x, weight_scale, activation_scale))
+    if group_index is not None:
+        # It counts each expert's rows. Those after the last expert's are left unset.
+        by_expert = weight_scale.repeat_interleave(group_index, dim=0)
+        weight_scale = torch.full(x.shape, torch.nan, dtype=torch.float32)
+        weight_scale[: len(by_expert)] = by_expert
+    shape = (clamp_limit, glu_alpha, glu_bias) if swiglu_mode else ()
+    return quantise_rows(swiglu(scaled(x, weight_scale, activation_scale), *shape))
