@@ -23,8 +23,10 @@ from tests.engine.instance import Instance, Layout, Processes, Request, engine_a
 from tests.support import models
 
 LAYERS, REQUESTS, STEPS = 27, 8, 4
-MOST_TIMES_STOCK, MOST_FFN_CALLS = 1.5, 100
+MOST_TIMES_STOCK, MOST_FFN_CALLS = 1.25, 100
 _COUNTED = ("/vllm/", "/vllm_ascend/", "/torch/nn/modules/", "/ascend_runtime/")
+# Another thread encodes the step before, at no fixed moment.
+_NOT_COUNTED = "/vllm/v1/serial_utils.py"
 _FFN_PREFIX = "cost: "
 _GRAPHS = {
     "cudagraph_mode": "FULL_DECODE_ONLY",
@@ -41,7 +43,7 @@ def _count_calls_of(owner: Any, name: str, report: Any) -> None:
         files: list[str] = []
 
         def note(frame: FrameType, event: str, _argument: Any) -> None:
-            if event == "call":
+            if event == "call" and not frame.f_code.co_filename.endswith(_NOT_COUNTED):
                 files.append(frame.f_code.co_filename)
 
         with waits.counted() as seen:
