@@ -6,9 +6,6 @@ of a pod that holds a device and can never shadow the real package elsewhere.
 """
 
 import functools
-import gc
-
-_OBJECTS_PER_COLLECTION = 100_000
 
 
 @functools.cache
@@ -17,6 +14,7 @@ def activate() -> None:
     from ascend_sandbox.npu import (
         compilation,
         device,
+        garbage,
         graphs,
         hccl,
         modules,
@@ -27,8 +25,7 @@ def activate() -> None:
         triton_interpreter,
     )
 
-    # Starting an engine is mostly imports, a good part of which goes on collecting no garbage.
-    gc.set_threshold(_OBJECTS_PER_COLLECTION)
+    garbage.install()
     torch_npu = modules.install()
     device.install()
     graphs.install()
