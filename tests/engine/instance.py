@@ -8,6 +8,7 @@ import contextlib
 import itertools
 import multiprocessing
 import os
+import re
 import shutil
 import signal
 import sys
@@ -233,7 +234,9 @@ class Processes:
 
     def first_error(self):
         """The engine's log from its first traceback on, since the later ones follow from it."""
-        log = self.log("engine")
+        # Without the frames of torch's own calls and the lines that point, a deep one fits.
+        noise = r".*/torch/nn/modules/module.*\n.*\n|.*\^\^\n"
+        log = re.sub(f"(?m)^(?:{noise})", "", self.log("engine"))
         return log[log.find("Traceback") :][:24000] if "Traceback" in log else log[-6000:]
 
     def cause(self, name):

@@ -55,8 +55,6 @@ def start(model, *, chip="A3", **arguments):
     graphs.counts.clear()
     registry.calls.clear()
     with on_chip(chip):
-        engine.start_engine(
-            engine_arguments(model, worker_extension_cls=f"{__name__}.EmulatorProbe", **arguments),
-            {},
-        )
+        probe = {"worker_extension_cls": f"{__name__}.EmulatorProbe"}
+        engine.start_engine(engine_arguments(model, **probe | arguments), {})
     return engine

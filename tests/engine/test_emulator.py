@@ -102,6 +102,14 @@ def rotate(neox):
     return torch.cat(rope_forward_triton(query, key, is_neox_style=neox, **options), dim=1)
 
 
+def rotate_one(neox):
+    from vllm_ascend.ops.triton.rope import rope_forward_triton_siso
+
+    cos, sin = torch.randn(2, 5, 16)
+    heads = torch.randn(5, 4, 32)
+    return rope_forward_triton_siso(heads, cos, sin, rope_dim=16, is_neox_style=neox)
+
+
 def sample_greedily():
     from vllm_ascend.ops.triton.sample.categorical_sample import categorical_sample
 
@@ -111,7 +119,16 @@ def sample_greedily():
     )
 
 
-@pytest.mark.parametrize("kernel", [lambda: rotate(True), lambda: rotate(False), sample_greedily])
+@pytest.mark.parametrize(
+    "kernel",
+    [
+        lambda: rotate(True),
+        lambda: rotate(False),
+        lambda: rotate_one(True),
+        lambda: rotate_one(False),
+        sample_greedily,
+    ],
+)
 def test_shortcuts_equal_the_kernels_that_they_replace(kernel):
     def both():
         from vllm_ascend.ops.triton.triton_utils import init_device_properties_triton

@@ -30,6 +30,10 @@ def captured(body, **options):
     return graph, result
 
 
+def test_asking_for_a_data_type_waits_for_nothing():
+    assert captured(lambda: torch.promote_types(torch.bfloat16, torch.float32))[1] is torch.float32
+
+
 def test_replay_runs_no_python_reads_live_memory_and_keeps_host_arguments():
     x, total, ran, factor = ones(), ones(), [], [2]
 

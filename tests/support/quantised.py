@@ -15,7 +15,16 @@ from torch import nn
 
 DESCRIPTION = "quant_model_description.json"
 WEIGHTS = "quant_model_weight_w8a8_dynamic.safetensors"
-STATIC = ("q_a_proj", "kv_a_proj_with_mqa", "q_b_proj", "q_proj", "k_proj", "v_proj", "o_proj")
+UNQUANTISED_WEIGHTS = "model.safetensors"
+STATIC = (
+    *("q_a_proj", "kv_a_proj_with_mqa", "q_b_proj", "indexer.wq_b"),
+    *("q_proj", "k_proj", "v_proj", "o_proj"),
+)
+_KINDS_OF_AN_MTP_LAYER = {
+    "indexer_types": "full",
+    "layer_types": "indexed_attention",
+    "mlp_layer_types": "sparse",
+}
 
 
 def scheme(module_name):
@@ -36,9 +45,12 @@ class Network:
     """transformers' layers, under the names of the checkpoint."""
 
     def __init__(self, config):
-        self.depth, self.has_mtp = config.num_hidden_layers, config.model_type == "deepseek_v3"
+        self.depth, self.has_mtp = config.num_hidden_layers, hasattr(config, "kv_lora_rank")
         config = copy.deepcopy(config)
         config.num_hidden_layers += self.has_mtp
+        for name, kind in _KINDS_OF_AN_MTP_LAYER.items():
+            if self.has_mtp and getattr(config, name, None):
+                getattr(config, name).append(kind)
         self.model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.float32)
         self.model.eval().requires_grad_(False)
         self.body = self.model.model
@@ -72,8 +84,12 @@ class Network:
         count = len(rows)
         angles = self.body.rotary_emb(rows, torch.arange(count)[None])
         mask = torch.full((count, count), -torch.inf).triu(1)[None, None]
+        given = {"attention_mask": mask, "position_embeddings": angles}
         for layer in layers:
-            rows = layer(rows[None], attention_mask=mask, position_embeddings=angles)[0]
+            output = layer(rows[None], **given)
+            if isinstance(output, tuple):  # GLM's layers pass on the keys that they picked.
+                output, given["prev_topk_indices"] = output
+            rows = output[0]
         return rows
 
     def hidden(self, ids):
@@ -85,6 +101,17 @@ class Network:
 
     def drafts(self, hidden, following, count):
         """MTP's next tokens, from each position's hidden state and the token that followed it."""
+        if not getattr(self.model.config, "index_share_for_mtp_iteration", False):
+            return self._drafts(hidden, following, count)
+
+        def as_for_the_first_draft(_indexer, _inputs, picked):
+            first = picked[0, len(hidden) - 1]
+            picked[0, len(hidden) :] = first.where(first < len(hidden), first[0])
+
+        with self.mtp.self_attn.indexer.register_forward_hook(as_for_the_first_draft):
+            return self._drafts(hidden, following, count)
+
+    def _drafts(self, hidden, following, count):
         mtp, drafts = self.mtp, []
         for _ in range(count):
             embedded = mtp.embed_tokens(torch.tensor([*following, *drafts]))
@@ -107,6 +134,8 @@ def _randomise(network):
             weight.normal_(0, 0.6 if "embed" in name else 0.15 if wide else 0.06)
             # Rows of unequal size, so that a scale on the wrong row shows.
             weight.mul_(torch.empty(len(weight), 1).uniform_(0.5, 1.5))
+            if "kv_b_proj" in name:  # A wider latent would let attention drown the embedding.
+                weight.mul_(32 / weight.shape[1])
     if network.has_mtp:
         # A random MTP layer is never right. One that passes the embedding on often is.
         mtp = network.mtp
@@ -188,9 +217,24 @@ def save(config, folder, expert_bits=8):
     (folder / DESCRIPTION).write_text(json.dumps(description, indent=1))
 
 
+def save_unquantised(config, folder):
+    """The same network in float32, without the biases that only ModelSlim gives to norms."""
+    torch.manual_seed(0)
+    network = Network(config)
+    _randomise(network)
+    tensors = network.model.state_dict()
+    config.dtype, config.architectures = torch.float32, [type(network.model).__name__]
+    config.save_pretrained(folder)
+    kept = {key: tensors[key] for key in tensors if not key.endswith("input_layernorm.bias")}
+    save_file(kept, folder / UNQUANTISED_WEIGHTS, {"format": "pt"})
+
+
 def load(folder):
     """Float32 on rounded weights and activations. It reads no bias that only a kernel needs."""
     network = Network(transformers.AutoConfig.from_pretrained(folder))
+    if (folder / UNQUANTISED_WEIGHTS).exists():
+        network.model.load_state_dict(load_file(folder / UNQUANTISED_WEIGHTS), strict=False)
+        return network
     stored = load_file(folder / WEIGHTS)
     for key, weight in network.model.state_dict().items():
         values = stored[key]

@@ -20,6 +20,8 @@ from ascend_sandbox.npu.streams import GraphError
 # Their kernels are Python only because the emulator models them.
 _MODELLED = frozenset({"aten", "prims", "npu", "_C_ascend"})
 _ALLOCATIONS = frozenset({"empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided"})
+# Their results, which are data types, arrive as numbers and depend on no value.
+_TYPE_RULES = frozenset({"promote_types", "result_type"})
 _HOST_KERNEL = torch._C.DispatchKeySet(torch._C.DispatchKey.CPU)
 _ANY_DEVICE = torch._C.DispatchKey.CompositeExplicitAutograd
 
@@ -232,7 +234,7 @@ class Recording:
             return None if not returns else written[0] if len(written) == 1 else tuple(written)
         # It runs once for the shapes of its results. Their values are spoilt when capture ends.
         result = operator(*args, **kwargs)
-        if isinstance(result, (bool, int, float)):
+        if isinstance(result, (bool, int, float)) and operator._opname not in _TYPE_RULES:
             streams.host_waits(str(operator), streams.current_stream())
         known = {tensor.untyped_storage()._cdata for tensor in tensors_in((args, kwargs))}
         fresh = {}

@@ -8,20 +8,35 @@ from collections.abc import Callable
 from types import SimpleNamespace
 from typing import Final
 
+from torch import Tensor
+
+
+def _rotate(call: SimpleNamespace, heads: Tensor, cos: Tensor, sin: Tensor) -> None:
+    rotary = heads[..., : call.rope_dim]
+    if call.IS_NEOX_STYLE:
+        first, second = rotary.chunk(2, dim=-1)
+    else:
+        first, second = rotary[..., 0::2], rotary[..., 1::2]
+    rotated_first = first * cos - second * sin
+    second.copy_(second * cos + first * sin)
+    first.copy_(rotated_first)
+
 
 def _rotary_embedding(call: SimpleNamespace) -> bool:
     if not call.USE_COS_SIN:
         return False
     cos, sin = call.cos_sin_ptr[call.pos_ptr].float().unsqueeze(1).chunk(2, dim=-1)
     for heads in (call.q_ptr, call.k_ptr):
-        rotary = heads[..., : call.rope_dim]
-        if call.IS_NEOX_STYLE:
-            first, second = rotary.chunk(2, dim=-1)
-        else:
-            first, second = rotary[..., 0::2], rotary[..., 1::2]
-        rotated_first = first * cos - second * sin
-        second.copy_(second * cos + first * sin)
-        first.copy_(rotated_first)
+        _rotate(call, heads, cos, sin)
+    return True
+
+
+def _rotary_embedding_of_one(call: SimpleNamespace) -> bool:
+    if call.USE_COS_SIN:
+        return False
+    pairs = call.rope_dim // 2
+    cos, sin = (angles[:, None, :pairs].float() for angles in (call.cos_ptr, call.sin_ptr))
+    _rotate(call, call.qk_ptr, cos, sin)
     return True
 
 
@@ -42,6 +57,7 @@ def _sample_greedily(call: SimpleNamespace) -> bool:
 
 SHORTCUTS: Final[dict[str, Callable[[SimpleNamespace], bool]]] = {
     "_triton_rope": _rotary_embedding,
+    "_triton_rope_siso": _rotary_embedding_of_one,
     "_categorical_prepare_mass_kernel": _skip_greedy_masses,
     "_categorical_sample_kernel": _sample_greedily,
 }

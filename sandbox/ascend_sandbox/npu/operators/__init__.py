@@ -16,6 +16,7 @@ from ascend_sandbox.npu.operators import (
     quantised,
     registry,
     rotary,
+    sparse_attention,
 )
 
 __all__ = [
@@ -31,6 +32,7 @@ __all__ = [
     "mla_prolog",
     "quantised",
     "rotary",
+    "sparse_attention",
 ]
 
 

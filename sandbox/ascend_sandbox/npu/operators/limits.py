@@ -16,6 +16,7 @@ _INT8, _INT32, _INT64, _FLOAT32 = (torch.int8,), (torch.int32,), (torch.int64,),
 _ATTENTION = {"query": _HALVES_OR_TESTS, "key": _HALVES_OR_TESTS, "block_table": _INT32}
 _GROUPED_SWIGLU = {"x": _INT8, "x_scale": _FLOAT32, "group_list": _INT64}
 _MC2 = {"expert_ids": _INT32, "x_active_mask": (torch.bool,)}
+_PICKING = _ATTENTION | {"actual_seq_lengths_query": _INT32}
 _LORA_SHRINK = {"x": _HALVES_OR_TESTS, "y": _FLOAT32}
 _LORA_EXPAND = {"x": _FLOAT32, "y": _HALVES_OR_TESTS}
 
@@ -46,6 +47,7 @@ DATA_TYPES: Final[dict[str, dict[str, tuple[torch.dtype, ...]]]] = {
     "npu_fusion_attention": {"query": _FLOATS, "key": _FLOATS, "value": _FLOATS},
     "npu_grouped_matmul": {"group_list": _INT64},
     "npu_interleave_rope": {"x": _HALVES_OR_TESTS},
+    "npu_lightning_indexer": _PICKING | {"actual_seq_lengths_key": _INT32},
     "npu_mla_prolog_v3": {
         "weight_uk": (torch.bfloat16,),
         "cache_index": _INT64,
@@ -61,6 +63,8 @@ DATA_TYPES: Final[dict[str, dict[str, tuple[torch.dtype, ...]]]] = {
     "npu_moe_token_unpermute": {"permuted_tokens": _FLOATS, "sorted_indices": _INT32},
     "npu_mrope": {"positions": _INT64, "query": _FLOATS},
     "npu_quant_matmul": {"pertoken_scale": _FLOAT32},
+    "npu_sparse_flash_attention": _PICKING
+    | {"sparse_indices": _INT32, "actual_seq_lengths_kv": _INT32},
     "transpose_kv_cache_by_block": {"blockIDs": _INT64},
 }
 
@@ -68,4 +72,5 @@ DATA_TYPES: Final[dict[str, dict[str, tuple[torch.dtype, ...]]]] = {
 NOT_EMPTY: Final = {
     "npu_add_rms_norm_bias": "x1",
     "npu_interleave_rope": "x",
+    "npu_sparse_flash_attention": "query",
 }
