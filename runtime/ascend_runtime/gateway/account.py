@@ -70,12 +70,27 @@ class Account:
 
     async def reserve_more(self) -> None:
         """Cover the stream's events so far and some more, as soon as the limit has room."""
-        step = min(_MORE_TOKENS, math.ceil(self._tenant.limits.tokens / 100))
-        more = self._streamed_tokens - self._output + step
-        while self._reservation and (standing := await self._reservation.take(more)).exceeded:
+        step = min(_MORE_TOKENS, self._hundredth_of_limit)
+        await self._reserve(self._streamed_tokens - self._output + step)
+
+    async def cover(self, usage: Usage | None) -> None:
+        """Wait until the limit has room for an unstreamed answer that outgrew its reservation."""
+        began = time.monotonic()
+        while self._tenant.limits.tokens and usage and usage.completion > self._output:
+            # Small parts take room as it comes, so that new requests cannot keep overtaking.
+            await self._reserve(min(usage.completion - self._output, self._hundredth_of_limit))
+        # The wait says nothing of the service's pace.
+        self._sent_at += time.monotonic() - began
+
+    async def _reserve(self, tokens: int) -> None:
+        while self._reservation and (standing := await self._reservation.take(tokens)).exceeded:
             # A refund may make room before the minute does.
             await asyncio.sleep(min(standing.retry_seconds, 1))
-        self._output += more
+        self._output += tokens
+
+    @property
+    def _hundredth_of_limit(self) -> int:
+        return math.ceil(self._tenant.limits.tokens / 100)
 
     async def settle(self, usage: Usage | None) -> None:
         """Count a complete answer, before its client has it and can send the next request."""

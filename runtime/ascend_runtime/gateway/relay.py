@@ -37,6 +37,7 @@ async def relay_whole(
         told = usage.Usage()
     try:
         hold(len(body))
+        await account.cover(told)
     finally:
         # The service has done the work, whether or not the answer finds room.
         await account.settle(told)

@@ -104,6 +104,22 @@ async def test_a_stream_with_no_max_tokens_waits_at_the_limit_and_then_ends_whol
     assert await rig.tokens() == (6, 0, 1297)
 
 
+async def test_an_unstreamed_answer_with_no_max_tokens_waits_at_the_limit(rig, monkeypatch):
+    now = [time.time()]
+    monkeypatch.setattr(server, "Limiter", lambda shared: Limiter(shared, lambda: now[0]))
+    engine = await rig.open_one(tenants=tenants(a={"tokens_per_minute": 1000}))
+    usage = {"prompt_tokens": 3, "completion_tokens": 1500, "total_tokens": 1503}
+    answer = {"choices": [{"text": "long", "finish_reason": "stop"}], "usage": usage}
+    engine.scripts.append(replying(200, answer))
+    asking = asyncio.create_task(rig.ask("a", max_tokens=None))
+    await asyncio.wait([asking], timeout=0.5)
+    assert not asking.done()
+    now[0] += 60
+    assert (await (await asking).json())["usage"] == usage
+    assert await rig.tokens() == (3, 0, 1500)
+    assert (await rig.ask("a", max_tokens=600)).status == 429
+
+
 async def flood(rig, engine, count):
     """Requests of tenant `batch`, which end when the gate opens."""
     gate = Gate()
