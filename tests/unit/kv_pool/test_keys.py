@@ -8,28 +8,16 @@ import socket
 import pytest
 
 from ascend_runtime import contract
-from ascend_runtime.launch import kv_pool, pool_keys
-from ascend_runtime.launch.processes import LaunchError
+from ascend_runtime.launch import kv_pool
 
-TENSOR_BYTES = 20_000
-
-
-def write_shard(path, *fills):
-    header = {
-        f"layer.{n}": {"data_offsets": [n * TENSOR_BYTES, (n + 1) * TENSOR_BYTES]}
-        for n in range(len(fills))
-    }
-    text = json.dumps(header | {"__metadata__": {}}).encode()
-    tensors = b"".join(bytes([fill]) * TENSOR_BYTES for fill in fills)
-    path.write_bytes(len(text).to_bytes(8, "little") + text + tensors)
+SHARD_BYTES = 1 << 20
 
 
 @pytest.fixture
-def model(tmp_path, monkeypatch):
-    monkeypatch.setattr(pool_keys, "_READ_WHOLE_BYTES", 1000)
+def model(tmp_path):
     (folder := tmp_path / "model").mkdir()
     (folder / "config.json").write_text('{"rope_theta": 1}')
-    write_shard(folder / "model.safetensors", 1, 2, 3)
+    (folder / "model.safetensors").write_bytes(bytes(SHARD_BYTES))
     return folder
 
 
@@ -54,11 +42,11 @@ def seed(model, tmp_path, monkeypatch):
         yield now
 
 
-def test_one_retrained_tensor_of_the_same_size_and_time_changes_it(model, seed):
+def test_one_other_byte_in_a_file_of_the_same_size_and_time_changes_it(model, seed):
     shard, seeds = model / "model.safetensors", {seed(), seed("8")}
     before = shard.stat()
-    for fills in ((9, 2, 3), (1, 9, 3), (1, 2, 9)):
-        write_shard(shard, *fills)
+    for place in (0, SHARD_BYTES // 3, SHARD_BYTES - 1):
+        shard.write_bytes(bytes(place) + b"x" + bytes(SHARD_BYTES - place - 1))
         os.utime(shard, ns=(before.st_atime_ns, before.st_mtime_ns))
         seeds.add(seed())
     (model / "config.json").write_text('{"rope_theta": 2}')
@@ -74,9 +62,3 @@ def test_another_nodes_copy_gives_the_same(model, seed, tmp_path):
     (model / ".cache").mkdir()
     (model / ".cache/log").write_text("fetched today")
     assert seed() == first
-
-
-def test_a_broken_shard_is_named(model, seed):
-    (model / "model.safetensors").write_bytes(b"<html>" * 1000)
-    with pytest.raises(LaunchError, match=r"model\.safetensors is not a safetensors file"):
-        seed()
