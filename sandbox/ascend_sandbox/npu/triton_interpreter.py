@@ -90,6 +90,16 @@ def _adapt(triton: ModuleType) -> None:
         nearest_even = (bits + 0x7FFF + (bits >> 16 & 1)) >> 16
         return interpreter.TensorHandle(nearest_even.astype("uint16"), tl.bfloat16)
 
+    # The interpreter searches and patches all of the language at each call, and then undoes it.
+    # Nothing is ever compiled here, so the patches can stay.
+    def patch_once(patch: Any, _instance: Any, args: Any, kwargs: Any) -> Any:
+        if (module := args[0].__module__) not in patched_modules:
+            patch(*args, **kwargs)
+            patched_modules.add(module)
+        return interpreter._LangPatchScope()
+
+    patched_modules: set[str] = set()
+    wrapt.wrap_function_wrapper(interpreter, "_patch_lang", patch_once)
     wrapt.wrap_function_wrapper(interpreter, "InterpreterBuilder.binary_op", widen_bfloat16)
     wrapt.wrap_function_wrapper(interpreter, "InterpreterBuilder.binary_op", label_comparisons)
     wrapt.wrap_function_wrapper(interpreter, "GridExecutor.__call__", _launch)
