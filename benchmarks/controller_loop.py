@@ -16,8 +16,8 @@ from pathlib import Path
 import uvloop
 from kubernetes.config import kube_config
 
-from ascend_operator.api.site import Site
 from ascend_operator.controller import __main__ as operator
+from ascend_operator.controller import options
 from ascend_sandbox.cluster.layout import Settings
 from tests.cluster.cluster import Cluster, manifest, until
 from tests.support import shapes
@@ -61,8 +61,10 @@ def load(cluster: Cluster) -> None:
 
 async def measure(cluster: Cluster) -> list[float]:
     """The CPU time of each turn of the loop."""
-    options = ["--site=unread", "--read-nodes", "--metrics-address=127.0.0.1", "--metrics-port=0"]
-    running = asyncio.create_task(operator.run(operator.parser().parse_args(options), Site()))
+    site = cluster.sandbox.files.folder / "site.json"
+    site.write_text("{}")
+    flags = [f"--site={site}", "--read-nodes", "--metrics-address=127.0.0.1", "--metrics-port=0"]
+    running = asyncio.create_task(operator.run(options.of_command_line(flags)))
     # kopf's own start imports much, and comes before any service is reconciled.
     await asyncio.sleep(5)
     loading, turns = asyncio.create_task(asyncio.to_thread(load, cluster)), []
@@ -85,7 +87,6 @@ def main() -> int:
         os.environ["KUBECONFIG"] = str(cluster.sandbox.files.kubeconfig)
         # kopf logs in with this client, which read the variable when it was imported.
         kube_config.KUBE_CONFIG_DEFAULT_LOCATION = os.environ["KUBECONFIG"]
-        operator.tune_garbage_collector()
         turns = sorted(uvloop.run(measure(cluster)), reverse=True)
     longest = ", ".join(f"{1000 * turn:.0f}" for turn in turns[:5])
     print(f"The longest of {len(turns):,} turns of the event loop took {longest} ms")

@@ -192,6 +192,32 @@ def test_volcano_gets_one_gang_for_each_instance_and_its_refusal_is_lifted(clust
     until(lambda: [label(found, "epoch") for found in cluster.get("podgroups")] == ["2"])
 
 
+def test_kopf_run_leads_in_its_namespace_and_needs_no_crd_of_gateways(cluster):
+    def programs():
+        return [pod["spec"]["containers"][0]["command"][0] for pod in cluster.operators()]
+
+    # `helm upgrade` installs no new CRD, so an operator can start without this one.
+    cluster.kubectl("delete", "crd", "ascendinferencegateways.ascend-inference.dev")
+    before, (container,) = uids(cluster.pods("chat")), cluster.operators()[0]["spec"]["containers"]
+    # The account has rights in `default` alone, so a watch of all namespaces would be refused.
+    flags = [flag for flag in container["args"] if flag != "--namespace=default"]
+    under_kopf = {
+        "name": "operator",
+        "command": ["kopf", "run", "-m", "ascend_operator.controller.handlers", "-n", "default"],
+        "args": None,
+        "env": [{"name": "AIS_OPERATOR_FLAGS", "value": " ".join(flags)}],
+    }
+    change = {"spec": {"replicas": 1, "template": {"spec": {"containers": [under_kopf]}}}}
+    cluster.kubectl("patch", "deployment", RELEASE, "-n", NAMESPACE, "-p", json.dumps(change))
+    until(lambda: programs() == ["kopf"])
+    cluster.edit("chat", decode={"replicas": 3})
+    assert cluster.settle("chat")["status"]["decode"] == "3/3"
+    assert before < uids(cluster.pods("chat"))
+    log = cluster.kubectl("logs", "-n", NAMESPACE, f"deployment/{RELEASE}")
+    assert "default/ascendinferencegateways until it can be listed" in log
+    assert cluster.aisctl("status", "chat").returncode == 0
+
+
 def test_uninstall_deletes_no_service(cluster):
     before = cluster.pods("chat")
     cluster.sandbox.output("helm", "uninstall", RELEASE, "-n", NAMESPACE, "--wait")

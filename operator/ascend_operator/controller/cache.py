@@ -101,6 +101,13 @@ class Cache:
             del self.services[key]
             self.on_change(key)
 
+    def see_service(self, raw: Object, *, deleted: bool) -> None:
+        """Take in one event of the services' watch."""
+        if deleted:
+            self.forget_service(key_of(raw), raw["metadata"]["uid"])
+        elif self.remember_service(raw):
+            self.on_change(key_of(raw))
+
     def begin_write(self, address: Address, change: str) -> bool:
         """Note a write, or return False if the same one is already on its way to the cache."""
         changes, now = self._in_flight.setdefault(address, {}), time.monotonic()

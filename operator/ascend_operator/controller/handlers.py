@@ -1,14 +1,16 @@
-"""The kopf edge: its handlers only note what changed, and the queue does the rest."""
+"""The kopf edge, which `kopf run -m ascend_operator.controller.handlers` loads.
 
-import asyncio
+The handlers start the operator and note what changed. The queue does the rest.
+"""
+
+import gc
 from typing import Any
 
 import kopf
 
 from ascend_operator.api.base import API_VERSION, SERVICE_KIND
-from ascend_operator.controller.cache import Cache
-from ascend_operator.controller.queue import Queue
-from ascend_runtime.kube import key_of
+from ascend_operator.controller import options
+from ascend_operator.controller.replica import Replica
 
 
 class _NoDiffs(kopf.DiffBaseStorage):
@@ -24,23 +26,10 @@ class _NoDiffs(kopf.DiffBaseStorage):
         return None
 
 
-async def run(cache: Cache, queue: Queue, namespaces: list[str], stop: asyncio.Event) -> None:
-    """Run kopf, which watches the services, until `stop` is set."""
-    registry = kopf.OperatorRegistry()
-
-    @kopf.on.login(registry=registry)
-    def login(**arguments: Any) -> Any:
-        return kopf.login_via_client(**arguments)
-
-    @kopf.on.event(API_VERSION, f"{SERVICE_KIND.lower()}s", registry=registry)
-    async def note(event: Any, **_arguments: Any) -> None:
-        service = event["object"]
-        if event["type"] == "DELETED":
-            cache.forget_service(key_of(service), service["metadata"]["uid"])
-        elif cache.remember_service({**service, "metadata": dict(service["metadata"])}):
-            queue.add(key_of(service))
-
-    settings = kopf.OperatorSettings()
+@kopf.on.startup()
+async def configure(settings: kopf.OperatorSettings, **_arguments: Any) -> None:
+    """kopf writes nothing to the cluster, and needs no rights beyond the services."""
+    settings.peering.standalone = True
     settings.persistence.diffbase_storage = _NoDiffs()
     settings.posting.enabled = False
     settings.scanning.disabled = True
@@ -48,11 +37,34 @@ async def run(cache: Cache, queue: Queue, namespaces: list[str], stop: asyncio.E
     settings.networking.request_timeout = 20
     settings.watching.server_timeout = 240
     settings.watching.client_timeout = 260
-    await kopf.operator(
-        registry=registry,
-        settings=settings,
-        standalone=True,
-        clusterwide=not namespaces,
-        namespaces=namespaces,
-        stop_flag=stop,
-    )
+    # Parsed JSON holds no cycles, so a collection only rescans the cache, and can be rare.
+    gc.freeze()
+    gc.set_threshold(20000)
+
+
+@kopf.on.startup(errors=kopf.ErrorsMode.PERMANENT)
+async def start(memo: Any, **_arguments: Any) -> None:
+    """kopf watches nothing until this returns, so a standby waits here for the Lease."""
+    try:
+        flags = memo.get("flags") or options.of_kopf_run()
+    except SystemExit:
+        raise kopf.PermanentError(f"{options.FLAGS_VARIABLE} cannot be used.") from None
+    memo.replica = await Replica.leading(flags)
+
+
+@kopf.on.cleanup(errors=kopf.ErrorsMode.PERMANENT)
+async def stop(memo: Any, **_arguments: Any) -> None:
+    await memo.replica.stop()
+
+
+@kopf.on.login()
+def login(**arguments: Any) -> Any:
+    """kopf's default would prefer pykube, and go on without credentials if it found none."""
+    return kopf.login_via_client(**arguments)
+
+
+@kopf.on.event(API_VERSION, f"{SERVICE_KIND.lower()}s")
+async def note_service(event: Any, memo: Any, **_arguments: Any) -> None:
+    # kopf goes on using the object, and the cache trims its metadata.
+    service = {**event["object"], "metadata": dict(event["object"]["metadata"])}
+    memo.replica.cache.see_service(service, deleted=event["type"] == "DELETED")

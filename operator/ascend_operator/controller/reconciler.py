@@ -62,6 +62,11 @@ class Reconciler:
         self._lookups = Lookups(kube, reads_nodes=reads_nodes)
         self._memory: dict[Key, _Memory] = {}
 
+    def close(self) -> None:
+        """Stop the scalers, which run beside the reconciliations."""
+        for memory in self._memory.values():
+            memory.stop_scaler()
+
     async def reconcile(self, key: Key) -> float | None:
         """Take one step, and return in how many seconds time alone calls for the next."""
         raw, memory = self._cache.services.get(key), self._memory.get(key)

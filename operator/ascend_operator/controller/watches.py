@@ -3,7 +3,7 @@
 import asyncio
 import logging
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import partial
 from typing import NoReturn
 
@@ -61,6 +61,20 @@ async def children(
     await kube.watch(
         path, on_list, on_event, on_error, labelSelector=OWNER_LABELS[cache.owner_kind]
     )
+
+
+def start_children(
+    tasks: asyncio.TaskGroup,
+    kube: Kube,
+    cache: Cache,
+    kinds: Iterable[str],
+    namespaces: list[str | None],
+) -> list[asyncio.Event]:
+    """Follow these kinds in these namespaces. All is in the cache once every event is set."""
+    listed = {(kind, namespace): asyncio.Event() for kind in kinds for namespace in namespaces}
+    for (kind, namespace), event in listed.items():
+        tasks.create_task(children(kube, cache, kind, namespace, event))
+    return list(listed.values())
 
 
 async def device_reports(

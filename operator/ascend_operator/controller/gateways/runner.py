@@ -89,10 +89,7 @@ class Gateways:
     def _see(self, raw: Object, deleted: bool) -> None:
         key = key_of(raw)
         self._has_any.set()
-        if deleted:
-            self._cache.forget_service(key, raw["metadata"]["uid"])
-        elif self._cache.remember_service(raw):
-            self._queue.add(key)
+        self._cache.see_service(raw, deleted=deleted)
         trusted = self._services.gateway_keys
         before = trusted.pop(key, None)
         if keys := self._cache.services.get(key, {}).get("status", {}).get("publicKeys"):
@@ -103,12 +100,8 @@ class Gateways:
 
     async def _work(self, tasks: asyncio.TaskGroup) -> None:
         await self._has_any.wait()
-        listed = []
-        for kind in _OWNED_KINDS:
-            for namespace in self._namespaces:
-                listed.append(event := asyncio.Event())
-                tasks.create_task(watches.children(self._kube, self._cache, kind, namespace, event))
-        for event in listed:
+        kube, cache = self._kube, self._cache
+        for event in watches.start_children(tasks, kube, cache, _OWNED_KINDS, self._namespaces):
             await event.wait()
         # A service that kopf has yet to list would be taken out of its gateways.
         while not await self._knows_every_service():

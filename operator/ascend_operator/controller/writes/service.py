@@ -28,8 +28,8 @@ class ServiceWriter:
         live = await self._api.kube.find(path_of(API_VERSION, self._api.cache.owner_kind, *key))
         if live is None:
             self._api.cache.forget_service(key, uid)
-        elif self._api.cache.remember_service(live):
-            self._api.cache.on_change(key)
+        else:
+            self._api.cache.see_service(live, deleted=False)
         return live
 
     async def status(self, service: Object, status: Object) -> bool:
