@@ -2,46 +2,93 @@
 
 import asyncio
 import contextlib
-import re
+import os
 import signal
+import subprocess
 import sys
+import tempfile
 import time
+from collections import Counter
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from pathlib import Path
+from typing import NamedTuple
 
 import psutil
+from prometheus_client.parser import text_string_to_metric_families
 
 from ascend_operator.api.base import API_VERSION, SERVICE_KIND
+from ascend_operator.plan import ports
 from ascend_runtime import contract
-from ascend_runtime.kube import MERGE_PATCH, Kube, Object, path_of
+from ascend_runtime.kube import MERGE_PATCH, Kube, Object, is_ready, path_of
 from ascend_sandbox.cluster.layout import Settings
 from ascend_sandbox.sandbox import NAMESPACE, RELEASE, Sandbox
+from tests.support import shapes
+from tests.support.released import chart_that_runs
 
-PODS_EACH = 5
+_REPLICAS = {"prefill": 2, "decode": 3}
+PODS_EACH = sum(_REPLICAS.values())
 MODEL = "Qwen3-8B"
 RESTING_SECONDS = 20
+ROOT = Path(__file__).resolve().parent.parent
 _SPEC = {
     "accelerator": "A2",
     "model": {"uri": f"hostpath:///models/{MODEL}"},
-    "prefill": {"replicas": 2},
-    "decode": {"replicas": 3},
+    **{role: {"replicas": count} for role, count in _REPLICAS.items()},
     # Otherwise status would say, while it should be at rest, that no scheduler runs.
     "repair": {"placementSeconds": 86400},
 }
 _SERVICES = path_of(API_VERSION, SERVICE_KIND, "default")
 _PODS = path_of("v1", "Pod", "default")
 _LEASE = path_of("coordination.k8s.io/v1", "Lease", NAMESPACE, RELEASE)
-_OPERATOR, _MANAGER = "ascend_operator.controller", "kube-controller-manager"
-_WRITE = re.compile(
-    r'^apiserver_request_total\{code="20[01]".*resource="(?!leases|nodes|endpoints")\w+".*'
-    r'verb="(?:POST|PUT|PATCH|APPLY|DELETE)".*\} (\d+)$',
-    re.MULTILINE,
-)
+_MANAGER = "kube-controller-manager"
+_WRITING_VERBS = ("POST", "PUT", "PATCH", "APPLY", "DELETE")
+# The Lease, the nodes and the API server itself use these all the time.
+_BACKGROUND = ("", "leases", "nodes", "endpoints")
 _QUIET_SECONDS = 2.5
 # Less than this, in a tenth of a second, is a Lease renewal or a probe.
 _WORKING_CPU_SECONDS = 0.015
+
+
+class Request(NamedTuple):
+    """One kind of request, as the API server counts them."""
+
+    resource: str
+    verb: str
+    code: str
+
+    @property
+    def is_write(self) -> bool:
+        return self.verb in _WRITING_VERBS and self.code in ("200", "201")
+
+
+@dataclass(frozen=True)
+class Program:
+    """An operator: the checkout that holds it, and the module that starts it."""
+
+    checkout: Path = ROOT
+    module: str = "ascend_operator.controller"
+
+    def facts(self) -> str:
+        """What its own inspector says of the model."""
+        code = os.pathsep.join(str(self.checkout / part) for part in ("operator", "runtime"))
+        with tempfile.TemporaryDirectory() as folder:
+            model, output = shapes.write(MODEL, Path(folder)), Path(folder, "facts")
+            inspector = [sys.executable, "-m", "ascend_operator.inspector"]
+            subprocess.run(
+                [*inspector, f"--model={model}", f"--output={output}"],
+                env=os.environ | {"PYTHONPATH": code},
+                stdout=subprocess.DEVNULL,
+                check=True,
+            )
+            return output.read_text()
+
+
+@dataclass(frozen=True)
+class Rest:
+    writes: int
+    cpu: float
 
 
 @dataclass(frozen=True)
@@ -55,6 +102,10 @@ class Cost:
 
 def _say(step: str) -> None:
     print(f"{time.strftime('%X')} {step}", file=sys.stderr, flush=True)
+
+
+def _count_writes(requests: Counter[Request]) -> int:
+    return sum(count for request, count in requests.items() if request.is_write)
 
 
 def _cpu(*processes: psutil.Process) -> float:
@@ -89,22 +140,30 @@ async def _until_quiet(process: psutil.Process) -> float:
 
 
 class Bench:
-    def __init__(self, sandbox: Sandbox, kube: Kube) -> None:
-        self._sandbox, self._kube = sandbox, kube
+    def __init__(self, sandbox: Sandbox, kube: Kube, program: Program) -> None:
+        self._sandbox, self._kube, self._program = sandbox, kube, program
+        # What the API server answered while the last controller was timed.
+        self.requests: Counter[Request] = Counter()
 
     @classmethod
     @contextlib.asynccontextmanager
-    async def running(cls) -> AsyncIterator["Bench"]:
+    async def running(cls, program: Program) -> AsyncIterator["Bench"]:
         """A fresh control plane, in which only the operator acts."""
         sandbox = Sandbox("benchmark")
         try:
             settings = Settings(nodes=("A3",), admit_only=True)
             await asyncio.to_thread(sandbox.start, settings, lambda _step: None, attached=True)
-            sandbox.install_operator(["--set=replicas=1,webhook.enabled=false"])
+            chart = chart_that_runs(
+                program.checkout, sandbox.files.folder / "chart", program.module
+            )
+            sandbox.output(
+                *("helm", "install", RELEASE, str(chart), "-n", NAMESPACE, "--create-namespace"),
+                *("--set=replicas=1,webhook.enabled=false", "--wait", "--timeout=3m"),
+            )
             async with await Kube.connect(sandbox.files.kubeconfig) as kube:
-                bench = cls(sandbox, kube)
-                for program in ("kube-scheduler", _MANAGER):
-                    await bench._hold(await bench._process(program))
+                bench = cls(sandbox, kube, program)
+                for other in ("kube-scheduler", _MANAGER):
+                    await bench._hold(await bench._process(other))
                 yield bench
         finally:
             sandbox.stop()
@@ -124,9 +183,16 @@ class Bench:
         await _until_quiet(process)
         process.send_signal(signal.SIGSTOP)
 
-    def _writes(self) -> int:
-        metrics = self._sandbox.output("kubectl", "get", "--raw=/metrics")
-        return sum(map(int, _WRITE.findall(metrics)))
+    def _requests(self) -> Counter[Request]:
+        metrics = self._sandbox.output("kubectl", "get", "--raw=/metrics").splitlines()
+        totals = "\n".join(line for line in metrics if line.startswith("apiserver_request_total"))
+        found: Counter[Request] = Counter()
+        for family in text_string_to_metric_families(totals):
+            for _, labels, count, *_ in family.samples:
+                if labels["resource"] not in _BACKGROUND:
+                    resource = f"{labels['resource']}/{labels['subresource']}".rstrip("/")
+                    found[Request(resource, labels["verb"], labels["code"])] += int(count)
+        return found
 
     def _count_pods(self, selector: str) -> int:
         names = self._sandbox.output("kubectl", "get", "pods", "-l", selector, "--no-headers")
@@ -134,12 +200,13 @@ class Bench:
 
     async def _release(self, process: psutil.Process, selector: str, pods: int) -> Cost:
         servers = [await self._process(program) for program in ("kube-apiserver", "etcd")]
-        writes, cpu, server_cpu = self._writes(), _cpu(process), _cpu(*servers)
+        before, cpu, server_cpu = self._requests(), _cpu(process), _cpu(*servers)
         began = time.monotonic()
         process.send_signal(signal.SIGCONT)
         wall = await _until_quiet(process) - began
         spent = _cpu(process) - cpu, _cpu(*servers) - server_cpu
-        cost = Cost(self._writes() - writes, wall, *spent, _peak_megabytes(process))
+        self.requests = self._requests() - before
+        cost = Cost(_count_writes(self.requests), wall, *spent, _peak_megabytes(process))
         if (made := self._count_pods(selector)) != pods:
             raise RuntimeError(f"The controller went quiet with {made} of {pods} pods.")
         return cost
@@ -169,10 +236,10 @@ class Bench:
 
         await each(finish, inspections)
 
-    async def operator(self, count: int, facts: str) -> Cost:
+    async def operator(self, count: int) -> Cost:
         """A replica takes over the Lease, and finds every service waiting with its facts known."""
         _say(f"Creating {count} services")
-        leader = await self._process(_OPERATOR)
+        facts, leader = self._program.facts(), await self._process(self._program.module)
         service = {"apiVersion": API_VERSION, "kind": SERVICE_KIND, "spec": _SPEC}
         await each(
             lambda item: self._kube.call("POST", _SERVICES, item),
@@ -183,7 +250,7 @@ class Bench:
         keeping = asyncio.create_task(self._keep_lease())
         await asyncio.to_thread(leader.wait)
         await self._finish_inspections(count, facts)
-        standby = await self._process(_OPERATOR)
+        standby = await self._process(self._program.module)
         await self._hold(standby)
         keeping.cancel()
         await asyncio.sleep(_QUIET_SECONDS)
@@ -191,10 +258,64 @@ class Bench:
         _say("Timing the operator")
         return await self._release(standby, contract.INSTANCE_LABEL, count * PODS_EACH)
 
-    async def writes_at_rest(self) -> int:
-        before = self._writes()
-        await asyncio.sleep(RESTING_SECONDS)
-        return self._writes() - before
+    async def rest(self, seconds: float = RESTING_SECONDS) -> Rest:
+        """What the operator costs while nothing changes."""
+        operator = await self._process(self._program.module)
+        await _until_quiet(operator)
+        before, cpu = self._requests(), _cpu(operator)
+        await asyncio.sleep(seconds)
+        spent = _cpu(operator) - cpu
+        return Rest(_count_writes(self._requests() - before), spent)
+
+    async def give_routers(self) -> None:
+        """Give each service a ready router pod. One real router answers at all their addresses."""
+        _say("Starting a router")
+        (node,) = await self._kube.items("/api/v1/nodes")
+        first, *others = await self._kube.items(path_of("apps/v1", "Deployment", "default"))
+
+        async def create_pod(deployment: Object, **placement: str) -> str:
+            pod, name = deployment["spec"]["template"], deployment["metadata"]["name"]
+            pod = {"metadata": pod["metadata"] | {"name": name}, "spec": pod["spec"] | placement}
+            await self._kube.call("POST", _PODS, pod)
+            return f"{_PODS}/{name}"
+
+        path = await create_pod(first, nodeName=node["metadata"]["name"])
+        async with asyncio.timeout(120):
+            while not is_ready(real := await self._kube.call("GET", path)):
+                await asyncio.sleep(0.5)
+
+        async def stand_in(deployment: Object) -> None:
+            path = f"{await create_pod(deployment)}/status"
+            await self._kube.call("PATCH", path, {"status": real["status"]}, MERGE_PATCH)
+
+        await each(stand_in, others)
+
+    async def autoscale(self) -> None:
+        """Hand every role to the scaler, with today's count as its least."""
+        _say("Autoscaling every service")
+        spec = {
+            role: {"replicas": None, "autoscale": {"min": count, "max": 2 * count}}
+            for role, count in _REPLICAS.items()
+        }
+
+        async def edit(service: Object) -> None:
+            path = f"{_SERVICES}/{service['metadata']['name']}"
+            await self._kube.call("PATCH", path, {"spec": spec}, MERGE_PATCH)
+
+        await each(edit, await self._kube.items(_SERVICES))
+
+    async def check_scalers(self) -> None:
+        """A scaler that has no router, or gets no report, would rest for the wrong reason."""
+        services = await self._kube.items(_SERVICES)
+        conditions = (found for service in services for found in service["status"]["conditions"])
+        sizing = sum((c["type"], c["reason"]) == ("Autoscaled", "Sizing") for c in conditions)
+        operator = await self._process(self._program.module)
+        sockets = Path(f"/proc/{operator.pid}/net/tcp").read_text().splitlines()[1:]
+        # The third column is the peer, and state 01 is an established connection.
+        peers = [fields[2] for fields in map(str.split, sockets) if fields[3] == "01"]
+        waiting = sum(peer.endswith(f":{ports.ROUTER_ADMIN:04X}") for peer in peers)
+        if min(sizing, waiting) < len(services):
+            raise RuntimeError(f"Only {sizing} scalers size, and {waiting} wait for a request.")
 
     async def replica_sets(self, count: int) -> Cost:
         """Of pods like those that the operator has made."""
@@ -215,7 +336,7 @@ class Bench:
         manager = await self._process(_MANAGER)
         manager.send_signal(signal.SIGCONT)
         await self._hold(manager)
-        await _until_quiet(await self._process(_OPERATOR))
+        await _until_quiet(await self._process(self._program.module))
         path = path_of("apps/v1", "ReplicaSet", "default")
         await each(lambda item: self._kube.call("POST", path, item), map(replica_set, range(count)))
         _say("Timing the ReplicaSet controller")

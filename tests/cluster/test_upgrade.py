@@ -14,7 +14,7 @@ from ascend_sandbox.cluster.layout import Settings
 from ascend_sandbox.sandbox import NAMESPACE, RELEASE
 from tests.cluster.cluster import Cluster, label, manifest, uids, until
 from tests.support import shapes
-from tests.support.released import RELEASED
+from tests.support.released import RELEASED, chart_that_runs
 
 DENSE = {"accelerator": "A2", "model": {"uri": "pvc://models/Qwen3-8B"}}
 # This flag did not count toward the pairing hash then.
@@ -48,25 +48,10 @@ def services_of(commit):
 
 
 def released_chart(commit, folder):
-    """The sandbox's operator image holds today's code, so the chart mounts the old over it."""
     archive = ["git", "archive", commit, "operator", "runtime", "charts"]
     with tarfile.open(fileobj=io.BytesIO(subprocess.check_output(archive))) as files:
         files.extractall(folder)
-    chart = folder / "charts/ascend-operator"
-    deployment = chart / "templates/deployment.yaml"
-    deployment.write_text(
-        deployment.read_text()
-        .replace(
-            "          volumeMounts:\n",
-            "          env: [{name: PYTHONPATH, value: '/released/operator:/released/runtime'}]\n"
-            "          volumeMounts:\n            - {name: released, mountPath: /released}\n",
-        )
-        .replace(
-            "      volumes:\n",
-            f"      volumes:\n        - {{name: released, hostPath: {{path: '{folder}'}}}}\n",
-        )
-    )
-    return chart
+    return chart_that_runs(folder, folder / "chart")
 
 
 def engine_pods(cluster):
