@@ -34,7 +34,8 @@ def _model(uri: str, **more: object) -> Object:
 def for_hardware() -> Workload:
     """Return the workload for real NPUs, on models from the hub."""
     return Workload(
-        text_model=_model("hf://deepseek-ai/DeepSeek-V2-Lite", trustRemoteCode=True),
+        # The engine has classes of its own for this model, so the repository's code never runs.
+        text_model=_model("hf://deepseek-ai/DeepSeek-V2-Lite"),
         image_model=_model("hf://Qwen/Qwen2.5-VL-7B-Instruct"),
         engine_args=(),
         dbo={"enabled": True},

@@ -239,6 +239,7 @@ def test_admission_takes_every_service_meant_for_hardware(tmp_path, capsys, chip
     cluster = Cluster(chip=chip)
     assert qualify(cluster, ffn_ranks=ffn_ranks).passed
     for spec in cluster.served.values():
+        assert not spec["model"].get("trustRemoteCode")
         (file := tmp_path / "service.yaml").write_text(
             json.dumps(objects.service("q", where, spec))
         )
