@@ -46,6 +46,15 @@ def test_a_gateway_follows_its_services_and_outlasts_bad_edits_and_restarts(clus
     refusal = cluster.try_apply(gateway.manifest(service={"type": "NodePort"})).stderr
     assert "[gateway-open]" in refusal
 
+    def diff(**spec):
+        edited = gateway.manifest(models=[{"name": "chat", "services": sides}], **spec)
+        return cluster.aisctl("diff", "-", stdin=json.dumps(edited))
+
+    assert diff().stdout == "default/llm\n  no change\n"
+    assert "restarting nothing: spec.replicas" in diff(replicas=3).stdout
+    assert "replaced one by one, with changes to spec.tenants" in diff(tenants=[tenant("a")]).stdout
+    assert "[gateway-open]" in diff(service={"type": "NodePort"}).stderr
+
     # The cluster lacks the Gateway API, which holds up nothing but the route.
     gateway.edit(tenants=[tenant("search")], parentRefs=[{"name": "public"}])
     assert "Install the Gateway API" in gateway.wait("RolledOut", "Stalled")["message"]

@@ -46,7 +46,8 @@ def _secrets(gateway: str, spec: GatewaySpec, public_key: str) -> dict[str, Obje
     return found
 
 
-def _pod(owner: Owner, spec: GatewaySpec, site: Site, public_key: str) -> Object:
+def pod(owner: Owner, spec: GatewaySpec, site: Site, public_key: str) -> Object:
+    """The Deployment's template."""
     name, counters = names.gateway(owner.name), spec.counters
     flags = [
         f"--gateway={owner.namespace}/{owner.name}",
@@ -55,16 +56,16 @@ def _pod(owner: Owner, spec: GatewaySpec, site: Site, public_key: str) -> Object
         f"--tenant-keys={_TENANTS_FOLDER}",
         *([f"--counters={counters.address}"] if counters else []),
     ]
-    pod = proxy.pod(CONTAINER, flags, labels(owner.name), name, spec.drain_seconds, site)
-    (container,) = pod["spec"]["containers"]
-    pod["spec"]["volumes"], container["volumeMounts"] = [], []
+    template = proxy.pod(CONTAINER, flags, labels(owner.name), name, spec.drain_seconds, site)
+    (container,) = template["spec"]["containers"]
+    template["spec"]["volumes"], container["volumeMounts"] = [], []
     for folder, secret in _secrets(owner.name, spec, public_key).items():
         volume = f"ais-{names.digest(folder)}"
-        pod["spec"]["volumes"].append({"name": volume, "secret": secret})
+        template["spec"]["volumes"].append({"name": volume, "secret": secret})
         container["volumeMounts"].append({"name": volume, "mountPath": folder, "readOnly": True})
     if counters and counters.password_secret:
         container["env"] = [common.from_secret(COUNTERS_PASSWORD, counters.password_secret)]
-    merged: Object = merge(pod, spec.pod_template)
+    merged: Object = merge(template, spec.pod_template)
     (own,) = (found for found in merged["spec"]["containers"] if found["name"] == CONTAINER)
     memory = f"{4096 + 2 * spec.limits.max_buffered_bytes // 2**20}Mi"
     limits.set_default(own, cpu="2", memory=memory)
@@ -82,7 +83,7 @@ def objects(
         named("v1", "ConfigMap", name, data=data),
         proxy.public_service(owner.name, spec.service, pods),
     ]
-    deployment = proxy.deployment(name, pods, _pod(owner, spec, site, public_key))
+    deployment = proxy.deployment(name, pods, pod(owner, spec, site, public_key))
     deployment["spec"]["replicas"] = spec.replicas
     budget = {"selector": {"matchLabels": pods}, "maxUnavailable": 1}
     # The admin port has the tenants' names and usage, for Prometheus.

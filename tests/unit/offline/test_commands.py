@@ -96,6 +96,17 @@ def test_a_file_as_people_save_it_renders_like_the_clean_one(aisctl, form):
     assert aisctl("render", SAVED[form]) == clean
 
 
+@pytest.mark.parametrize("command", ["render", "explain"])
+def test_a_gateway_is_checked_and_said_to_be_left_out(aisctl, command):
+    gateway = MANIFEST | {"kind": "AscendInferenceGateway", "metadata": {"name": "llm"}, "spec": {}}
+    status, output, remarks = aisctl(command, f"{CLEAN}---\n{json.dumps(gateway)}")
+    assert (status, output) == aisctl(command, CLEAN)[:2]
+    assert "gateway llm is checked and not" in remarks
+    gateway["spec"] = {"service": {"type": "NodePort"}}
+    status, _, remarks = aisctl(command, json.dumps(gateway))
+    assert (status, "[gateway-open]" in remarks) == (1, True)
+
+
 def test_standard_input(monkeypatch):
     monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(CLEAN.encode("utf-16"))))
     assert reading.load("-") == [MANIFEST]

@@ -8,7 +8,9 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from ascend_operator.admission import edits
-from ascend_operator.api.base import API_VERSION, SERVICE_KIND, Object
+from ascend_operator.api.base import API_VERSION, GATEWAY_KIND, Object
+from ascend_operator.api.gateway import GatewaySpec
+from ascend_operator.api.site import Site
 from ascend_operator.api.spec import Spec
 from ascend_operator.api.status import Status
 from ascend_operator.cli.commands import editing
@@ -17,6 +19,8 @@ from ascend_operator.cli.manifests import reading
 from ascend_operator.lifecycle import scaling
 from ascend_operator.plan import identity
 from ascend_operator.plan.identity import Identity
+from ascend_operator.render import gateway
+from ascend_operator.render.objects import Owner
 from ascend_operator.render.revision import Revision
 from ascend_runtime.kube import ApiError, Kube, path_of
 
@@ -104,24 +108,37 @@ def _keep_restarts(live: Object, spec: Object) -> None:
             editing.annotations_of(spec, part).setdefault(editing.RESTARTED_AT, stamp)
 
 
+def _gateway_changes(owner: Owner, live: Object, asked: Object) -> list[str]:
+    specs = [GatewaySpec.model_validate(spec, extra="ignore") for spec in (live, asked)]
+    if not (fields := _fields(*(spec.dump() for spec in specs))):
+        return ["no change"]
+    # The site and the key are the same on both sides, so any will do.
+    before, after = (gateway.pod(owner, spec, Site(), public_key="") for spec in specs)
+    if before == after:
+        return [f"in place, restarting nothing: {fields}"]
+    return [f"gateway: pods replaced one by one, with changes to {fields}"]
+
+
 async def _describe(kube: Kube, namespace: str, document: Object) -> list[str]:
-    name = document["metadata"]["name"]
-    services = path_of(API_VERSION, SERVICE_KIND, namespace)
-    live = await kube.find(f"{services}/{name}")
+    name, kind = document["metadata"]["name"], document["kind"]
+    collection = path_of(API_VERSION, kind, namespace)
+    live = await kube.find(f"{collection}/{name}")
     if live and edits.parsed(document.get("spec")):
         # The pod templates are free-form, and the cluster says what is wrong with a malformed one.
         with contextlib.suppress(TypeError, AttributeError):
             _keep_restarts(live["spec"], document["spec"])
     # The cluster judges it, so that its own pools and rules apply.
-    proposed = {"apiVersion": API_VERSION, "kind": SERVICE_KIND, "spec": document.get("spec")}
+    proposed = {"apiVersion": API_VERSION, "kind": kind, "spec": document.get("spec")}
     proposed["metadata"] = live["metadata"] if live else {"name": name}
-    method, path = ("PUT", f"{services}/{name}") if live else ("POST", services)
+    method, path = ("PUT", f"{collection}/{name}") if live else ("POST", collection)
     try:
         checked = await kube.call(method, path, proposed, dryRun="All", fieldValidation="Strict")
     except ApiError as error:
         raise CommandError(
             f"{name} would be refused, and nothing would restart: {error}"
         ) from error
+    if live and kind == GATEWAY_KIND:
+        return _gateway_changes(Owner(name, namespace), live["spec"], checked["spec"])
     spec, status = (
         edits.parsed(checked["spec"]),
         Status.model_validate((live or {}).get("status", {})),
@@ -136,11 +153,11 @@ async def _describe(kube: Kube, namespace: str, document: Object) -> list[str]:
 
 
 async def run(kube: Kube, namespace: str, arguments: argparse.Namespace) -> int:
-    """Print what would happen to each service of the file."""
+    """Print what would happen to each service and gateway of the file."""
     for document in reading.load(arguments.file):
         metadata = document.get("metadata") or {}
         if not isinstance(metadata.get("name"), str):
-            raise CommandError(f"{arguments.file}: a service lacks metadata.name.")
+            raise CommandError(f"{arguments.file}: a manifest lacks metadata.name.")
         where = arguments.namespace or metadata.get("namespace") or namespace
         lines = await _describe(kube, where, document)
         print(f"{where}/{metadata['name']}", *lines, sep="\n  ")

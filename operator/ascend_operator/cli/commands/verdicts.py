@@ -36,6 +36,12 @@ from ascend_operator.render import objects, revision
 ACCEPTED, REFUSED, UNREADABLE = 0, 1, 2
 _MOST_FINDINGS_AROUND_SPEC = 100
 _TOP_FIELDS = ("apiVersion", "kind", "metadata", "spec", "status")
+_GATEWAY_LEFT_OUT = {
+    "render": "gateway {} is checked and not rendered: its objects depend on the cluster's "
+    "services, and on a key that the operator makes.",
+    "explain": "gateway {} is checked and not explained: it holds no devices. "
+    "In a cluster, aisctl status shows its models.",
+}
 
 
 @dataclass(frozen=True)
@@ -50,6 +56,10 @@ class _Verdict:
     @property
     def is_refused(self) -> bool:
         return any(finding.severity == "error" for finding in self.findings)
+
+    @property
+    def shown_name(self) -> str:
+        return terminal.one_line(self.name[:253])
 
 
 def _around_spec(manifest: Object, metadata: object) -> Findings:
@@ -107,7 +117,7 @@ def _print_outcome(verdict: _Verdict) -> None:
     outcome = "refused" if verdict.is_refused else "accepted"
     if verdict.service and verdict.service.facts is None:
         outcome += ", apart from the rules that need the model (give --model-config)"
-    print(f"{terminal.one_line(verdict.name[:253]) or 'The service'}: {outcome}")
+    print(f"{verdict.shown_name or 'The service'}: {outcome}")
 
 
 def _print_objects(service: ResolvedService, verdict: _Verdict) -> None:
@@ -142,8 +152,7 @@ def _read(arguments: argparse.Namespace) -> tuple[list[_Verdict], list[Unreadabl
     verdicts, unreadable = [], []
     for path in arguments.files:
         try:
-            ours = reading.services(path, with_gateways=arguments.offline_command == "validate")
-            for found in ours:
+            for found in reading.manifests(path):
                 looks_up = facts is None and arguments.offline_command == "explain"
                 verdicts.append(_judge(found, site, _own_facts(found) if looks_up else facts))
         except UnreadableError as error:
@@ -166,6 +175,8 @@ def run(arguments: argparse.Namespace) -> int:
         _print_findings(verdict, sys.stdout if command == "validate" else sys.stderr)
         if command == "validate":
             _print_outcome(verdict)
+        elif verdict.document.content["kind"] == GATEWAY_KIND:
+            terminal.remark(f"aisctl: {_GATEWAY_LEFT_OUT[command].format(verdict.shown_name)}")
         elif command == "explain":
             if verdict.service and arguments.output == "text":
                 print(explanation.text(verdict.service))

@@ -27,8 +27,8 @@ def _objects(document: Document) -> Iterator[Document]:
         yield document
 
 
-def services(path: str, *, with_gateways: bool = False) -> list[Document]:
-    """Read the services of a file that may hold other objects too."""
+def manifests(path: str) -> list[Document]:
+    """Read the services and gateways of a file that may hold other objects too."""
     objects = [found for document in documents.read(path) for found in _objects(document)]
     for found in objects:
         kind, version = found.content.get("kind"), str(found.content.get("apiVersion"))
@@ -37,7 +37,7 @@ def services(path: str, *, with_gateways: bool = False) -> list[Document]:
             cause = f"{GROUP} has no kind {str(kind)[:80]!r}." if kind else "It has no kind."
             fix = f"Write kind: {GATEWAY_KIND if 'gateway' in str(kind).lower() else SERVICE_KIND}."
             raise UnreadableError(found.source, cause, fix, found.line_of("kind"))
-    kinds = (SERVICE_KIND, GATEWAY_KIND) if with_gateways else (SERVICE_KIND,)
+    kinds = SERVICE_KIND, GATEWAY_KIND
     if ours := [found for found in objects if found.content.get("kind") in kinds]:
         return ours
     source = files.name_of(path)
@@ -45,8 +45,8 @@ def services(path: str, *, with_gateways: bool = False) -> list[Document]:
 
 
 def load(path: str) -> list[Object]:
-    """Read the services of a file, without their lines."""
-    return [found.content for found in services(path)]
+    """Read the services and gateways of a file, without their lines."""
+    return [found.content for found in manifests(path)]
 
 
 def _site(values: Object) -> Site:
