@@ -26,7 +26,9 @@ def spare_running_pods(service: ResolvedService, findings: list[Finding]) -> lis
     running = service.running
     if running is None or running.roles != service.identity.roles:
         return findings
-    edited = (*CONTROL_FIELDS, *(["spec.router"] * (running.router != service.identity.router)))
+    edited: tuple[str, ...] = CONTROL_FIELDS
+    if running.router != service.identity.router:
+        edited += ("spec.router",)
     note = "The running pods are kept; an edit that replaces them must correct this."
     return [
         finding

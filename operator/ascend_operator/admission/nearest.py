@@ -57,10 +57,13 @@ def _candidates(service: ResolvedService, role: ResolvedRole) -> list[_Option]:
             layout = given.model_copy(update={**changes, "expert": expert})
             if layout.devices <= MAX_DEVICES_PER_ROLE:
                 total = cost + _DEVICES_COST * abs(math.log2(layout.devices / given.devices))
-                total += _EXPERT_COST * (expert != given.expert)
+                if expert != given.expert:
+                    total += _EXPERT_COST
                 if shape.experts and total:
-                    total += _SLOW_COST * (not expert and layout.devices > 1)
-                    total += _SLOW_COST * (layout.tensor > service.pool.devices_per_node)
+                    if not expert and layout.devices > 1:
+                        total += _SLOW_COST
+                    if layout.tensor > service.pool.devices_per_node:
+                        total += _SLOW_COST
                 found.append((total * (_DECODE_WEIGHT if role.name == "decode" else 1), layout))
     return sorted(found, key=lambda option: option[0])
 

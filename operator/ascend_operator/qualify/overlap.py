@@ -38,8 +38,10 @@ async def run(
                 baseline = case, await runs.of(case, "plain", asked)
             split = await runs.of(case, "dbo", asked)
         except GateError as error:
-            for step in [STEP] * compare_tokens + [gsm8k.STEP] * bool(asked):
-                yield Check(step, str(case), "failed", str(error))
+            if compare_tokens:
+                yield Check(STEP, str(case), "failed", str(error))
+            if asked:
+                yield Check(gsm8k.STEP, str(case), "failed", str(error))
             continue
         if compare_tokens:
             yield _judge(case, split, *baseline, workload.tie_margin)

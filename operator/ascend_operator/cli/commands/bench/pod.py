@@ -81,8 +81,9 @@ def render(service: Object, revision: Revision, runs: list[list[str]], seconds: 
         f"--model={decode['model']['servedName']}",
         f"--tokenizer={tokenizer}",
         f"--tokenizer-mode={settings.get('--tokenizer-mode', 'auto')}",
-        *["--trust-remote-code"] * decode["model"].get("trustRemoteCode", False),
     ]
+    if decode["model"].get("trustRemoteCode"):
+        shared.append("--trust-remote-code")
     mounts = [
         mount | {"readOnly": True}
         for mount in engine["volumeMounts"]
