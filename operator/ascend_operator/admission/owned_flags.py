@@ -60,7 +60,7 @@ def is_owned(name: str) -> bool:
 
 def leader_of(role: ResolvedRole) -> str:
     """The field of the role whose graphMode and maxLength hold here: FFN ranks follow decode."""
-    return "spec.prefill" if role.name == "prefill" else "spec.decode"
+    return f"spec.{role.kind.leader}"
 
 
 def _written(argument: Argument) -> str | None:

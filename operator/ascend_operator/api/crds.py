@@ -11,6 +11,7 @@ from ascend_operator.api.base import (
     Object,
 )
 from ascend_operator.api.gateway import GatewaySpec, GatewayStatus
+from ascend_operator.api.roles import INSTANCE_ROLES
 from ascend_operator.api.spec import Spec
 from ascend_operator.api.status import RoleSpec, RoleStatus, Status
 
@@ -28,7 +29,7 @@ _SPEC_RULES = [
             "fieldPath": f".{role}.replicas",
             "message": "autoscale sets the count: remove replicas, or autoscale",
         }
-        for role in ("prefill", "decode")
+        for role in INSTANCE_ROLES
     ),
     {
         "rule": "!self.decode.dbo.enabled || has(self.ffn)",

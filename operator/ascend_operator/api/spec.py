@@ -5,6 +5,7 @@ from typing import Annotated, Final, Literal
 from pydantic import Field
 
 from ascend_operator.api.base import DNS_LABEL, Model, Object
+from ascend_operator.api.roles import INSTANCE_ROLES, ROLES
 
 Accelerator = Literal["A2", "A3", "A5", "310P"]
 GraphMode = Literal["Eager", "FullDecodeOnly"]
@@ -379,8 +380,14 @@ class Spec(Model):
 
     def engines(self) -> dict[str, Engine]:
         """The roles that this service has, by name."""
-        roles = {"prefill": self.prefill, "decode": self.decode, "ffn": self.ffn}
-        return {name: role for name, role in roles.items() if role is not None}
+        return {name: role for name in ROLES if (role := getattr(self, name)) is not None}
+
+    def scaled_roles(self) -> dict[str, Role]:
+        """Those of them that have instances and a count."""
+        return {name: role for name in INSTANCE_ROLES if (role := getattr(self, name)) is not None}
+
+    def uses_ffn_connector(self, role: str) -> bool:
+        return self.ffn is not None and ROLES[role].uses_ffn_connector
 
     def graph_mode(self, role: str) -> GraphMode:
         """A role's graph mode. The defaults are hashed, so they cannot change."""
@@ -390,7 +397,7 @@ class Spec(Model):
 
     def max_length(self, role: str) -> int | None:
         """The longest request that the manifest allows a role. FFN ranks follow decode."""
-        own = self.prefill if role == "prefill" else self.decode
+        own: Role | None = getattr(self, ROLES[role].leader)
         return (own and own.max_length) or self.model.max_length
 
     @property

@@ -15,11 +15,12 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Final, NamedTuple, Protocol
 
+from ascend_operator.api.roles import INSTANCE_ROLES
 from ascend_operator.api.spec import Rollout
 from ascend_operator.api.status import Instance, Trial
 from ascend_operator.lifecycle.scaling import staying
 
-ROLES: Final = ("prefill", "decode")
+ROLES: Final = tuple(INSTANCE_ROLES)
 _OTHER: Final = {"prefill": "decode", "decode": "prefill"}
 
 

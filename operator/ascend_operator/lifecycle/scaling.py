@@ -3,6 +3,7 @@
 import math
 from collections.abc import Container, Mapping
 
+from ascend_operator.api.roles import INSTANCE_ROLES
 from ascend_operator.api.spec import MAX_REPLICAS
 from ascend_operator.api.status import Controls, Instance
 
@@ -26,7 +27,7 @@ def asked(
         role: _nearest(
             _allowed(controls, role), scaled.get(role, len(staying(instances, role)) or 1)
         )
-        for role in ("prefill", "decode")
+        for role in INSTANCE_ROLES
         if role in roles
     }
 

@@ -3,6 +3,7 @@
 import json
 from typing import Any, Final
 
+from ascend_operator.api.roles import ROLES
 from ascend_operator.api.spec import Parallelism
 from ascend_operator.engines import args
 from ascend_operator.engines.profile import SHARED_WITH_FFN
@@ -82,7 +83,7 @@ def needs_synchronous_scheduling(service: ResolvedService, role: str) -> bool:
 
 def _captures(service: ResolvedService, role: str) -> bool:
     """An FFN rank has no graph mode: it captures and replays what decode announces."""
-    return role != "ffn" and service.spec.graph_mode(role) == "FullDecodeOnly"
+    return ROLES[role].serves and service.spec.graph_mode(role) == "FullDecodeOnly"
 
 
 def _has_breakable_graphs(service: ResolvedService, role: ResolvedRole) -> bool:
@@ -121,7 +122,8 @@ def _merged_flags(service: ResolvedService, member: Member) -> dict[str, Any]:
         }
     if options := ascend_options.defaults(service, member):
         flags |= _extended(given, "--additional-config", options)
-    if role != "ffn" and (quiet := "--disable-access-log-for-endpoints") in service.profile.flags:
+    quiet = "--disable-access-log-for-endpoints"
+    if ROLES[role].serves and quiet in service.profile.flags:
         flags[quiet] = given.get(quiet, _PROBED_ROUTES)
     if adapters := sources.adapters(spec):
         flags["--enable-lora"] = True
@@ -147,7 +149,7 @@ def _worker_class(service: ResolvedService, role: str) -> str | None:
         service.shape.model_type in _CROSS_ATTENDING and service.release == pins.VLLM_ASCEND
     )
     is_ours = spec.runtime.sampler == "AscendC" or cross_attends
-    return contract.SAMPLER_WORKER if role != "ffn" and is_ours else None
+    return contract.SAMPLER_WORKER if ROLES[role].serves and is_ours else None
 
 
 def escape(text: str) -> str:
@@ -159,7 +161,7 @@ def engine_command(service: ResolvedService, member: Member) -> list[str]:
     """The engine's command line as it stands in the pod spec, where only our `$(NAME)` expands."""
     spec, role = service.spec, member.role
     model, engine = spec.model, spec.engines()[role]
-    serves, source = role != "ffn", sources.model(spec)
+    serves, source = ROLES[role].serves, sources.model(spec)
     assert source is not None
     merged = _merged_flags(service, member)
     flags = {
@@ -199,7 +201,7 @@ def engine_command(service: ResolvedService, member: Member) -> list[str]:
 
 def variables(service: ResolvedService, member: Member) -> dict[str, str]:
     """The variables that are the same in every instance. `render` adds addresses and names."""
-    spec, own = service.spec, ports.BY_ROLE[member.role]
+    spec, kind = service.spec, ROLES[member.role]
     found: dict[str, object] = {
         contract.CONTRACT: contract.VERSION,
         contract.ROLE: member.role,
@@ -207,10 +209,10 @@ def variables(service: ResolvedService, member: Member) -> dict[str, str]:
         contract.RELEASE: service.release,
         contract.PROCESSES: len(member.ranks),
         contract.FIRST_RANK: member.ranks.start,
-        contract.HTTP_PORT: own.http,
-        contract.HEALTH_PORT: own.health,
+        contract.HTTP_PORT: kind.ports.http,
+        contract.HEALTH_PORT: kind.ports.health,
         contract.DRAIN_SECONDS: spec.timeouts.drain_seconds,
-        contract.STALL_SECONDS: 0 if member.role == "ffn" else spec.timeouts.stall_seconds,
+        contract.STALL_SECONDS: spec.timeouts.stall_seconds if kind.serves else 0,
         # A container numbers its devices from 0, whichever ones of the node it holds.
         contract.VISIBLE_DEVICES: ",".join(map(str, range(member.devices))),
         "VLLM_ENGINE_READY_TIMEOUT_S": spec.timeouts.startup_seconds,
@@ -221,9 +223,9 @@ def variables(service: ResolvedService, member: Member) -> dict[str, str]:
         found["VLLM_USE_V2_MODEL_RUNNER"] = int(spec.model_runner == "V2")
     if _has_breakable_graphs(service, service.roles[member.role]):
         found["VLLM_USE_BREAKABLE_CUDAGRAPH"] = 1
-    if spec.runtime.sampler == "AscendC" and member.role != "ffn":
+    if spec.runtime.sampler == "AscendC" and kind.serves:
         found[contract.SAMPLER] = spec.runtime.sampler
-    if spec.ffn and member.role != "prefill":
+    if spec.ffn and kind.uses_ffn_connector:
         found[contract.ATTENTION_RANKS] = spec.decode.parallelism.devices
         found[contract.FFN_RANKS] = spec.ffn.parallelism.devices
         found[contract.AFD_CONNECTOR] = spec.ffn.connector

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import Any, Final, Self
 
 from ascend_operator.api.base import Model, Object
+from ascend_operator.api.roles import INSTANCE_ROLES
 from ascend_operator.api.spec import FIRST_KV_CONNECTOR, KvTransfer, Spec
 from ascend_operator.api.status import Controls
 from ascend_operator.engines import args, images
@@ -20,7 +21,7 @@ from ascend_operator.engines.profile import (
     nearest,
 )
 from ascend_operator.facts import location
-from ascend_operator.plan import layout, names
+from ascend_operator.plan import names
 
 # These change no pod, and take effect in place. Every other field is hashed.
 CONTROL_FIELDS: Final = (
@@ -38,8 +39,8 @@ CONTROL_FIELDS: Final = (
 
 def controls(spec: Spec) -> Controls:
     """The values of `CONTROL_FIELDS`, as status keeps them."""
-    roles = {"prefill": spec.prefill, "decode": spec.decode}
-    autoscale = {name: role.autoscale for name, role in roles.items() if role and role.autoscale}
+    roles = spec.scaled_roles()
+    autoscale = {name: role.autoscale for name, role in roles.items() if role.autoscale}
     return Controls(
         autoscale=autoscale or None,
         prefill_replicas=spec.prefill.replicas if spec.prefill else None,
@@ -169,7 +170,7 @@ class Identity:
         engines = spec.engines()
         roles = {
             role: shared | {name: _engine(spec, name, profile) for name in parts if name in engines}
-            for role, parts in layout.INSTANCE_ROLES.items()
+            for role, parts in INSTANCE_ROLES.items()
             if role in engines
         }
         if spec.kv_pool:

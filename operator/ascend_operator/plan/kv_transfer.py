@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from ascend_operator.api.roles import ROLES
 from ascend_operator.api.spec import KvTransfer, Parallelism
 from ascend_operator.facts import chips
 from ascend_operator.plan import kv_pool, ports
@@ -12,7 +13,7 @@ from ascend_runtime import contract
 def _pull(service: ResolvedService, role: str) -> dict[str, Any] | None:
     """The connector by which decode pulls from prefill."""
     spec, connector = service.spec, service.kv_connector
-    if spec.prefill is None or connector is None or role == "ffn":
+    if spec.prefill is None or connector is None or not ROLES[role].kv_role:
         return None
 
     def sizes(parallelism: Parallelism) -> dict[str, int]:
@@ -32,7 +33,7 @@ def _pull(service: ResolvedService, role: str) -> dict[str, Any] | None:
     return {
         "kv_connector": spec.kv_connector,
         **({"kv_connector_module_path": contract.D2H_CONNECTOR_MODULE} if from_plugin else {}),
-        "kv_role": "kv_producer" if role == "prefill" else "kv_consumer",
+        "kv_role": ROLES[role].kv_role,
         "kv_port": ports.BY_ROLE[role].kv,
         "kv_connector_extra_config": extra,
     }

@@ -2,14 +2,12 @@
 
 from dataclasses import dataclass
 
+from ascend_operator.api.roles import INSTANCE_ROLES, ROLES
 from ascend_operator.api.spec import Parallelism, Spec
 from ascend_operator.engines.connectors import kv_connector
 from ascend_operator.facts.pools import NodePool
 from ascend_operator.plan import ports
 from ascend_runtime import contract
-
-# The roles whose pods make up one instance of each scalable role.
-INSTANCE_ROLES = {"prefill": ("prefill",), "decode": ("decode", "ffn")}
 
 
 @dataclass(frozen=True)
@@ -30,7 +28,7 @@ class Member:
 
     @property
     def request_ports(self) -> list[int]:
-        if self.follower or self.role == "ffn":
+        if self.follower or not ROLES[self.role].serves:
             return []
         return [ports.BY_ROLE[self.role].http + index for index in range(len(self.ranks))]
 
@@ -58,7 +56,7 @@ def _pod_size(parallelism: Parallelism, pool: NodePool, *, shares_gang: bool) ->
 def members(spec: Spec, role: str, pool: NodePool) -> list[Member]:
     """The pods of one role in one instance."""
     parallelism = spec.engines()[role].parallelism
-    size = _pod_size(parallelism, pool, shares_gang=role != "prefill" and spec.ffn is not None)
+    size = _pod_size(parallelism, pool, shares_gang=spec.uses_ffn_connector(role))
     width = parallelism.devices_per_rank
     ranks_per_pod, pods_per_rank = max(1, size // width), max(1, width // size)
     return [

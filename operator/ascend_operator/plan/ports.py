@@ -1,12 +1,11 @@
 """The fixed ports of a service.
 
-Each role has its own, so pods of different roles can share a node's network.
 Those of engine pods lie below Linux's ephemeral range and outside what upstream picks at random.
 """
 
-from dataclasses import dataclass
 from typing import Final
 
+from ascend_operator.api.roles import ROLES
 from ascend_operator.api.spec import MAX_DEVICES_PER_ROLE
 
 ROUTER_HTTP: Final = 8000
@@ -24,25 +23,7 @@ RESERVED: Final = {
     "HCCL": range(60000, 60032),
 }
 
-
-@dataclass(frozen=True)
-class RolePorts:
-    # One for each engine process of a pod, counting up.
-    http: int
-    # The launcher's, for the pod's probes.
-    health: int
-    # vLLM counts up from this for each group that FFN ranks form.
-    data_parallel: int
-    master: int
-    # One for each device of an instance, and for MooncakeConnectorV2 one more for each rank.
-    kv: int = 0
-
-
-BY_ROLE: Final = {
-    "prefill": RolePorts(http=8100, health=8199, data_parallel=7100, master=7150, kv=12000),
-    "decode": RolePorts(http=8200, health=8299, data_parallel=7200, master=7250, kv=17100),
-    "ffn": RolePorts(http=8300, health=8399, data_parallel=7300, master=7350),
-}
+BY_ROLE: Final = {name: kind.ports for name, kind in ROLES.items()}
 
 # Every port of an engine pod lies in this range.
 PLANNED: Final = range(7100, D2H_SCHEDULERS + MAX_DEVICES_PER_ROLE)
@@ -56,9 +37,9 @@ def of_role(role: str) -> dict[str, range]:
         "the engines": range(own.http, own.health + 1),
         "the ranks' rendezvous": range(own.data_parallel, own.master + 1),
     }
-    if role != "prefill":
+    if ROLES[role].uses_ffn_connector:
         found["the FFN connector"] = range(AFD, AFD_METRICS + _MOST_DEVICES_PER_POD)
-    if role != "ffn":
+    if ROLES[role].kv_role:
         end = PLANNED.stop if role == "decode" else own.kv + 2 * MAX_DEVICES_PER_ROLE
         found["the KV connector"] = range(own.kv, end)
     return found

@@ -9,6 +9,7 @@ from functools import cached_property
 from typing import Any, Self
 
 from ascend_operator.api.base import Object
+from ascend_operator.api.roles import ROLES, RoleKind
 from ascend_operator.api.site import Site
 from ascend_operator.api.spec import Engine, ModelCache, Parallelism, Spec
 from ascend_operator.engines import args, connectors, images, values
@@ -33,6 +34,10 @@ class ResolvedRole:
     variables: dict[str, str]
     # With the role's --hf-overrides. Empty while the model is unknown.
     shape: Shape
+
+    @property
+    def kind(self) -> RoleKind:
+        return ROLES[self.name]
 
     @property
     def layout(self) -> Parallelism:

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import Final
 
 from ascend_operator.api.base import API_VERSION, OWNER_LABELS, ROLE_KIND, SERVICE_KIND, Object
+from ascend_operator.api.roles import INSTANCE_ROLES
 from ascend_operator.api.site import Site
 from ascend_operator.api.status import AvoidedNode, Controls, Instance
 from ascend_operator.plan import command, names
@@ -119,7 +120,7 @@ def disruption_budget(owner: Owner, role: str, pods: int, controls: Controls) ->
     One evicted pod takes its instance down, so each instance counts as one pod of the budget.
     """
     instances_at_once = max(1, controls.rollout.max_unavailable)
-    roles = ["decode", "ffn"] if role == "decode" else [role]
+    roles = list(INSTANCE_ROLES[role])
     selector = {
         "matchLabels": common.labels(owner.name),
         "matchExpressions": [{"key": contract.ROLE_LABEL, "operator": "In", "values": roles}],

@@ -224,7 +224,7 @@ def _flags(role: ResolvedRole) -> Findings:
 
 
 def _owned_by_other_fields(service: ResolvedService, role: ResolvedRole) -> Findings:
-    graph_mode = "Eager" if role.name == "ffn" else service.spec.graph_mode(role.name)
+    graph_mode = service.spec.graph_mode(role.name) if role.kind.serves else "Eager"
     wanted = "NONE" if graph_mode == "Eager" else "FULL_DECODE_ONLY"
     flag = "--compilation-config"
     if (mode := role.key(flag, "cudagraph_mode")) is not None and str(mode).upper() != wanted:

@@ -102,14 +102,12 @@ def _graphs_hold_a_step(service: ResolvedService, role: ResolvedRole) -> Finding
 
 
 def _uncompiled_beside_ffn(service: ResolvedService, role: ResolvedRole) -> Findings:
-    if not (
-        service.spec.ffn and role.name != "prefill" and role.profile.behaviour.breakable_graphs
-    ):
+    if not (service.spec.uses_ffn_connector(role.name) and role.profile.behaviour.breakable_graphs):
         return
     if role.is_on("ascend_compilation_config.enable_static_kernel"):
         message = "An FFN role does not work with static kernels."
         yield COMPILED.at(role.field("--additional-config"), message, "Remove the option.")
-    if role.name == "ffn" or service.spec.graph_mode(role.name) == "Eager":
+    if not role.kind.serves or service.spec.graph_mode(role.name) == "Eager":
         return
     message, variable = (
         "An FFN role does not work with torch.compile.",

@@ -181,7 +181,7 @@ def check(service: ResolvedService) -> Findings:
 
 def check_layout(service: ResolvedService, role: ResolvedRole) -> Findings:
     """Check the kinds of parallelism that attention and FFN ranks can have."""
-    if service.spec.ffn is None or role.name == "prefill":
+    if not service.spec.uses_ffn_connector(role.name):
         return
     sizes = role.layout
     for name, size in (

@@ -178,7 +178,7 @@ def _or_second_version(service: ResolvedService) -> str:
 def check_layout(service: ResolvedService, role: ResolvedRole) -> Findings:
     """Check that the connector can send from, or pull into, this layout."""
     spec, sizes, field = service.spec, role.layout, role.layout_field
-    if spec.prefill is None or role.name == "ffn":
+    if spec.prefill is None or not role.kind.kv_role:
         return
     if role.name == "decode":
         for name, size in (("pipeline", sizes.pipeline), ("prefillContext", sizes.prefill_context)):

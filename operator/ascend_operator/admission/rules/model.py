@@ -25,7 +25,7 @@ RECURRENT = Rule(
 
 def length_field(service: ResolvedService, role: ResolvedRole) -> str:
     """The field that sets this role's longest request."""
-    name = "prefill" if role.name == "prefill" else "decode"
+    name = role.kind.leader
     return f"spec.{name if getattr(service.spec, name).max_length else 'model'}.maxLength"
 
 

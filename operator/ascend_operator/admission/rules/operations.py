@@ -25,8 +25,7 @@ def _rollout(service: ResolvedService) -> Findings:
     if rollout.max_surge == rollout.max_unavailable == 0:
         message = "maxSurge and maxUnavailable are both 0, so no instance could be replaced."
         yield ROLLOUT_STUCK.at("spec.rollout", message, "Set one of them to 1.")
-    roles = (("prefill", spec.prefill), ("decode", spec.decode))
-    counts = {name: role.replicas for name, role in roles if role is not None}
+    counts = {name: role.replicas for name, role in spec.scaled_roles().items()}
     if spec.suspend:
         return
     if 0 in counts.values():
@@ -38,8 +37,7 @@ def _rollout(service: ResolvedService) -> Findings:
 
 
 def _autoscale(spec: Spec) -> Findings:
-    roles = {"prefill": spec.prefill, "decode": spec.decode}
-    scaled = {name: role for name, role in roles.items() if role and role.autoscale}
+    scaled = {name: role for name, role in spec.scaled_roles().items() if role.autoscale}
     for name, role in scaled.items():
         assert role.autoscale is not None
         if role.replicas is not None:

@@ -55,7 +55,7 @@ def _devices(service: ResolvedService, role: ResolvedRole) -> Findings:
         yield DEVICES.at(role.layout_field, message, "Scale with replicas.")
     elif pool and pool.volcano:
         size = layout.members(spec, role.name, pool)[0].devices
-        alone = size == devices and (role.name == "prefill" or spec.ffn is None)
+        alone = size == devices and not spec.uses_ffn_connector(role.name)
         if size not in (sizes := pool.pod_sizes(alone=alone)):
             taken = [count for count in range(1, pool.devices_per_node + 1) if count in sizes]
             message = f"Pool {pool.name} would never schedule this pod of {size} devices."

@@ -9,6 +9,7 @@ from itertools import islice
 from ascend_operator.admission import other_releases, pod_shape
 from ascend_operator.admission.findings import MOST_OF_A_KIND, Findings, Rule, quote
 from ascend_operator.api.base import Object
+from ascend_operator.api.roles import ROLES
 from ascend_operator.engines import images, values
 from ascend_operator.engines.profile import named
 from ascend_operator.engines.releases import SYNONYMS
@@ -110,9 +111,9 @@ def _conflicts(service: ResolvedService, role: str, variable: Object, field: str
     queues_deeply = name == "TASK_QUEUE_ENABLE" and str(variable.get("value")).strip() == "2"
     if queues_deeply and spec.graph_mode(role) != "Eager":
         message = "torch-npu captures no graph with TASK_QUEUE_ENABLE=2."
-        owner = "prefill" if role == "prefill" else "decode"
+        owner = ROLES[role].leader
         yield CONFLICT.at(field, message, f"Set it to 1, or spec.{owner}.graphMode to Eager.")
-    if name == "RANK_TABLE_FILE" and spec.ffn and role != "prefill":
+    if name == "RANK_TABLE_FILE" and spec.uses_ffn_connector(role):
         message = "HCCL would build the groups of attention and FFN ranks from that rank table."
         yield CONFLICT.at(field, message, "Remove it. The ranks find each other without one.")
 

@@ -10,6 +10,7 @@ from typing import Any
 from ascend_operator.admission import edits
 from ascend_operator.api.base import API_VERSION, GATEWAY_KIND, Object
 from ascend_operator.api.gateway import GatewaySpec
+from ascend_operator.api.roles import INSTANCE_ROLES
 from ascend_operator.api.site import Site
 from ascend_operator.api.spec import Spec
 from ascend_operator.api.status import Status
@@ -93,7 +94,7 @@ def _changes(
 
 
 def _as_written(controls: Object) -> Object:
-    for role in ("prefill", "decode", "router"):
+    for role in (*INSTANCE_ROLES, "router"):
         controls[role] = {"replicas": controls.pop(f"{role}Replicas", None)}
     for role, bounds in controls.pop("autoscale", {}).items():
         controls[role]["autoscale"] = bounds

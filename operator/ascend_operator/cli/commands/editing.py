@@ -3,12 +3,13 @@
 from typing import Final
 
 from ascend_operator.api.base import API_VERSION, SERVICE_KIND, Object
+from ascend_operator.api.roles import ROLES
 from ascend_operator.cli.errors import CommandError
 from ascend_runtime.kube import ApiError, Kube, path_of
 
 # As in `kubectl rollout restart`. Like any change to a pod template, it starts a rollout.
 RESTARTED_AT: Final = "kubectl.kubernetes.io/restartedAt"
-PARTS: Final = ("prefill", "decode", "ffn", "router")
+PARTS: Final = (*ROLES, "router")
 
 
 def annotations_of(spec: Object, part: str) -> Object:

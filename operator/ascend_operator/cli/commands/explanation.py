@@ -4,6 +4,7 @@ from collections.abc import Iterable
 from itertools import groupby
 
 from ascend_operator.api.base import Object
+from ascend_operator.api.roles import ROLES
 from ascend_operator.api.spec import Parallelism
 from ascend_operator.cli import terminal
 from ascend_operator.lifecycle import scaling
@@ -15,7 +16,7 @@ from ascend_operator.render import engine_pod
 def instances(service: ResolvedService, role: str) -> int:
     """How many instances of a role a new service starts."""
     wanted = scaling.at_start(identity.controls(service.spec), service.roles)
-    return wanted["decode" if role == "ffn" else role]
+    return wanted[ROLES[role].leader]
 
 
 def nodes_needed(service: ResolvedService) -> int:
@@ -159,11 +160,12 @@ def _memory_table(roles: Object, lacking: str) -> str:
             return f"Memory per device is unknown: {lacking}."
         weights, request = need["weightBytes"], need["longestRequestBytes"]
         budget, tokens = need["budgetBytes"], need["kvCacheTokens"]
+        longest = f"{gib(request)} ({need['longestRequestTokens']} tokens)"
         rows.append(
             (
                 name,
                 f"{gib(weights)} (at least {gib(need['minimumWeightBytes'])})",
-                "-" if name == "ffn" else f"{gib(request)} ({need['longestRequestTokens']} tokens)",
+                longest if ROLES[name].serves else "-",
                 gib(budget),
                 gib(budget - weights - request),
                 "-" if tokens is None else f"at most {tokens:,}",
@@ -184,7 +186,7 @@ def text(service: ResolvedService) -> str:
     if found["kvConnector"]:
         heading += f", KV by {found['kvConnector']}"
     if found["ffnConnector"]:
-        heading += f", FFN over {found['ffnConnector']}{' with DBO' * found['dbo']}"
+        heading += f", FFN over {found['ffnConnector']}{' with DBO' if found['dbo'] else ''}"
     lacking = "the model's files do not say" if service.facts else "give --model-config"
     tables = (_roles_table(roles), _pods_table(roles), _memory_table(roles, lacking))
     return "\n\n".join((heading, *tables)) + "\n"

@@ -12,6 +12,7 @@ from statistics import fmean
 
 from ascend_operator.admission.rules import pooling
 from ascend_operator.api.base import Object
+from ascend_operator.api.roles import INSTANCE_ROLES
 from ascend_operator.api.spec import Parallelism
 from ascend_operator.api.status import Status
 from ascend_operator.cli import terminal
@@ -21,7 +22,6 @@ from ascend_operator.cli.commands.bench.targets import DOUBLINGS, Targets
 from ascend_operator.cli.errors import CommandError
 from ascend_operator.facts.model import ModelFacts
 from ascend_operator.lifecycle import observed
-from ascend_operator.plan import layout
 from ascend_operator.render.revision import Revision
 from ascend_runtime.kube import Kube, path_of
 
@@ -42,7 +42,7 @@ def _devices(now: Status, revisions: dict[str, Revision]) -> int:
         for record in now.instances
         if record.phase == "Ready" and record.revision in revisions
         for asked in [revisions[record.revision].identity().roles[record.role]]
-        for part in layout.INSTANCE_ROLES[record.role]
+        for part in INSTANCE_ROLES[record.role]
         if part in asked
     )
 

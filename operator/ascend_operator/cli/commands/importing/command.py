@@ -10,6 +10,7 @@ from typing import Any, Final
 
 from ascend_operator.admission.review import review
 from ascend_operator.api.base import Object
+from ascend_operator.api.roles import INSTANCE_ROLES, ROLES
 from ascend_operator.api.site import Site
 from ascend_operator.cli import terminal
 from ascend_operator.cli.commands.importing import launch, shell, workloads
@@ -23,14 +24,13 @@ from ascend_operator.facts.chips import CHIPS
 from ascend_runtime import pins
 
 MOST_COMMANDS: Final = 512
-_ROLES: Final = ("prefill", "decode", "ffn")
 _ORDER: Final = (
     "accelerator",
     "model",
     "runtime",
     "kvTransfer",
     "kvPool",
-    *_ROLES,
+    *ROLES,
     "router",
     "timeouts",
 )
@@ -106,7 +106,10 @@ def _replicas(role: Object, own: list[Launch], devices_per_node: int) -> int:
 
 
 def _role(name: str, given: Object, replicas: int, context: Context) -> Object:
-    role: Object = {"replicas": replicas if replicas > 1 and name != "ffn" else None, **given}
+    role: Object = {
+        "replicas": replicas if replicas > 1 and name in INSTANCE_ROLES else None,
+        **given,
+    }
     sizes = given["parallelism"].items()
     role["parallelism"] = {
         key: size for key, size in sizes if size is True or size not in (1, False)
@@ -123,7 +126,7 @@ def _role(name: str, given: Object, replicas: int, context: Context) -> Object:
 
 def _tidy(spec: Object) -> None:
     """Say once what both roles share, and leave out what is the default."""
-    engines = [spec[role] for role in ("prefill", "decode") if role in spec]
+    engines = [spec[role] for role in INSTANCE_ROLES if role in spec]
     if len({str(role.get("maxLength")) for role in engines}) == 1 and "maxLength" in engines[0]:
         for role in engines:
             spec["model"]["maxLength"] = role.pop("maxLength")
@@ -168,7 +171,7 @@ def _service(
         for parent in parents:
             holder = holder.setdefault(parent, {})
         holder[leaf] = value
-    for role in (role for role in _ROLES if role in spec):
+    for role in (role for role in ROLES if role in spec):
         own = [each for each in launches if each.role == role]
         replicas = _replicas(spec[role], own, CHIPS[arguments.accelerator].devices_per_node)
         spec[role] = _role(role, spec[role], replicas, context)

@@ -10,6 +10,7 @@ from typing import Any, Final
 from ascend_operator.admission import owned_flags
 from ascend_operator.admission.review import review
 from ascend_operator.api.base import Object
+from ascend_operator.api.roles import ROLES
 from ascend_operator.api.site import Site
 from ascend_operator.api.spec import Timeouts
 from ascend_operator.cli.commands.importing.expansion import SEARCH_PATHS
@@ -39,7 +40,7 @@ _KV_SIZES: Final = {
     "prefillContext": "pcp_size",
     "decodeContext": "dcp_size",
 }
-_KV_ROLES: Final = {"kv_producer": "prefill", "kv_consumer": "decode"}
+_KV_ROLES: Final = {kind.kv_role: name for name, kind in ROLES.items() if kind.kv_role}
 _RANKS: Final = ("--data-parallel-rank", "--data-parallel-start-rank", "--node-rank")
 _DBO: Final = {
     "--enable-dbo": "enabled",
