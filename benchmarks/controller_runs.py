@@ -49,6 +49,8 @@ _BACKGROUND = ("", "leases", "nodes", "endpoints")
 _QUIET_SECONDS = 2.5
 # Less than this, in a tenth of a second, is a Lease renewal or a probe.
 _WORKING_CPU_SECONDS = 0.015
+# On a busy machine work can stay below that, and still adds up to this within the quiet time.
+_QUIET_CPU_SECONDS = 0.06
 
 
 class Request(NamedTuple):
@@ -131,11 +133,12 @@ async def each(work: Callable[[Object], Awaitable[object]], items: Iterable[Obje
 async def _until_quiet(process: psutil.Process) -> float:
     """When the process last did real work."""
     busy_at, used = time.monotonic(), _cpu(process)
+    used_when_busy = used
     while time.monotonic() - busy_at < _QUIET_SECONDS:
         await asyncio.sleep(0.1)
         before, used = used, _cpu(process)
-        if used - before > _WORKING_CPU_SECONDS:
-            busy_at = time.monotonic()
+        if used - before > _WORKING_CPU_SECONDS or used - used_when_busy > _QUIET_CPU_SECONDS:
+            busy_at, used_when_busy = time.monotonic(), used
     return busy_at
 
 
