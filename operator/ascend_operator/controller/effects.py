@@ -22,7 +22,7 @@ from ascend_operator.lifecycle.events import Event
 from ascend_operator.lifecycle.observed import Pod
 from ascend_operator.lifecycle.step import Step
 from ascend_operator.plan import names
-from ascend_operator.render import guard, limits, objects, router
+from ascend_operator.render import guard, limits, objects, router, traits
 from ascend_runtime import contract
 
 # Among refusals, which are kept by instance, this stands for the rest of the service.
@@ -86,10 +86,11 @@ class Effects:
         """Say how the service wakes, or with an empty text that it does not."""
         for pod in self.service.deployment_pods:
             if pod.role == "router" and pod.deadline is None and pod.wake != wake:
-                with self._noting("WriteRefused"):
-                    await self.writer.children.annotate(
-                        self.service.owner, pod.name, {contract.WAKE_ANNOTATION: wake}
-                    )
+                await self._annotate(pod, {contract.WAKE_ANNOTATION: wake})
+
+    async def _annotate(self, pod: Pod, annotations: Object) -> None:
+        with self._noting("WriteRefused"):
+            await self.writer.children.annotate(self.service.owner, pod.name, annotations)
 
     async def create_task_pod(self, pod: Object) -> None:
         """Create a pod that belongs to no instance. A refusal is noted under the pod's name."""
@@ -151,8 +152,8 @@ class Effects:
         """This comes before the routers' upgrade, as the old ones read the flags themselves."""
         for pod in self.service.engine_pods:
             if pod.lacks_traits:
-                with self._noting("WriteRefused"):
-                    await self.writer.children.add_traits(self.service.owner, pod.name)
+                live = await self.writer.api.read(("Pod", self.service.owner.namespace, pod.name))
+                await self._annotate(pod, traits.annotations_of(live))
 
     async def _apply_router_objects(self, desired: Desired) -> Cause | None:
         """Returns the cause if something else has one of their names."""

@@ -3,6 +3,7 @@
 import time
 from dataclasses import dataclass, field
 from functools import partial
+from typing import NamedTuple
 
 from ascend_operator.api.base import Object
 from ascend_operator.api.site import Site
@@ -18,10 +19,11 @@ from ascend_operator.controller.queue import Key
 from ascend_operator.controller.scaler import Scaler
 from ascend_operator.controller.snapshot import ServiceSnapshot
 from ascend_operator.controller.writer import Writer
-from ascend_operator.lifecycle import conditions, events
+from ascend_operator.lifecycle import events
 from ascend_operator.lifecycle.causes import Cause
 from ascend_operator.lifecycle.conditions import Verdict
 from ascend_operator.lifecycle.repair import RepairContext
+from ascend_operator.lifecycle.rollout import TemplateOf
 from ascend_operator.lifecycle.step import Step, next_step
 from ascend_operator.render.revision import Revision
 from ascend_runtime import contract
@@ -50,6 +52,43 @@ class _Memory:
         if self.scaler:
             self.scaler.stop()
         self.scaler = None
+
+
+class _Decision(NamedTuple):
+    """The next step, with what it was decided from."""
+
+    step: Step
+    desired: Desired
+    template_of: TemplateOf
+    downloads: ModelCache
+
+
+def _status_for(
+    service: ServiceSnapshot, accepted: Verdict, decision: _Decision, memory: _Memory
+) -> tuple[dict[str, Verdict], Object]:
+    """The conditions and the other fields that record a decision."""
+    step, desired, template_of, downloads = decision
+    routers, scaler = report.routing(service, desired, memory.refused), memory.scaler
+    is_asleep = bool(scaler and scaler.is_asleep)
+    verdicts = report.verdicts(
+        service,
+        accepted,
+        desired,
+        step,
+        template_of,
+        routers,
+        downloads.records,
+        is_asleep=is_asleep,
+    )
+    fields = report.fields(service, desired, step, downloads.records)
+    fields["unaccepted_spec"] = None if accepted.status == "True" else service.hashed_spec
+    if scaler:
+        is_rolling = verdicts["Progressing"].reason == "RollingOut"
+        scaler.observe(
+            service, desired.revision, desired.controls, step.instances, is_rolling=is_rolling
+        )
+        verdicts["Autoscaled"] = scaler.verdict()
+    return verdicts, fields | {"autoscaling": scaler.status if scaler else None}
 
 
 class Reconciler:
@@ -144,77 +183,52 @@ class Reconciler:
         memory: _Memory,
     ) -> list[float]:
         """Decide on a step, record it and carry it out. Returns when to look again."""
-        recorded = Recorded.of(service)
-        scaler, keys = self._scaler(service, in_force[1], memory), self._cache.gateway_keys
-        desired = Desired.of(service, recorded, *in_force, self._site, keys, scaler)
-        cache = ModelCache(service, recorded.instances, desired.goal)
-        step = await self._decide(service, recorded, desired, cache, memory)
-
-        routers = report.routing(service, desired, memory.refused)
-        verdicts = report.verdicts(
-            service,
-            accepted,
-            desired,
-            step,
-            recorded.template_of,
-            routers,
-            cache.records,
-            is_asleep=bool(scaler and scaler.is_asleep),
-        )
-        fields = report.fields(service, desired, step, cache.records)
-        fields["unaccepted_spec"] = None if accepted.status == "True" else service.hashed_spec
-        if scaler:
-            is_rolling = verdicts["Progressing"].reason == "RollingOut"
-            scaler.observe(service, *in_force, step.instances, is_rolling=is_rolling)
-            verdicts["Autoscaled"] = scaler.verdict()
-        fields["autoscaling"] = scaler.status if scaler else None
-        if not await self._record(service, verdicts, fields):
+        decision = await self._decide(service, *in_force, memory)
+        if not await self._record(service, *_status_for(service, accepted, decision, memory)):
             return []
+        return await self._act(service, decision, effects, memory)
 
-        in_use = desired.revisions_in_use(step.instances)
-        memory.revisions = {name: each for name, each in service.stored.items() if name in in_use}
-        await effects.carry_out(step, desired, recorded.template_of)
-        await effects.tell_routers(scaler.wake if scaler else "")
-        for pod in cache.missing_pods(self._site):
-            await effects.create_task_pod(pod)
-        delays = [step.look_again_at - time.time()] if step.look_again_at else []
-        delays += filter(None, [cache.look_again_in])
-        if step.to_start or desired.outdated:
-            # Something that we have written may have come and gone unseen.
-            delays.append(acceptance.RETRY_SECONDS)
-        return [0] if effects.is_batch_full else delays
-
-    def _scaler(
-        self, service: ServiceSnapshot, controls: Controls, memory: _Memory
-    ) -> Scaler | None:
+    async def _decide(
+        self, service: ServiceSnapshot, revision: Revision, controls: Controls, memory: _Memory
+    ) -> _Decision:
         if not controls.autoscale:
             memory.stop_scaler()
         elif memory.scaler is None:
             key = service.owner.namespace, service.owner.name
             memory.scaler = Scaler(service.status, partial(self._cache.on_change, key))
-        return memory.scaler
-
-    async def _decide(
-        self,
-        service: ServiceSnapshot,
-        recorded: Recorded,
-        desired: Desired,
-        cache: ModelCache,
-        memory: _Memory,
-    ) -> Step:
+        recorded, keys = Recorded.of(service), self._cache.gateway_keys
+        desired = Desired.of(service, recorded, revision, controls, self._site, keys, memory.scaler)
+        downloads = ModelCache(service, recorded.instances, desired.goal)
         blockers = await self._lookups.placement_problems(service) | memory.refused
-        goal = await cache.advance(recorded.template_of, self._lookups, memory.refused)
-        memory.download_pods = tuple(cache.pod_names)
-        repair, faults = desired.controls.repair, self._cache.faults
-        return next_step(
+        goal = await downloads.advance(recorded.template_of, self._lookups, memory.refused)
+        memory.download_pods = tuple(downloads.pod_names)
+        step = next_step(
             recorded.instances,
             service.last_epoch,
             service.engine_pods,
             goal,
             recorded.template_of,
             blockers,
-            RepairContext(time.time(), repair, faults, service.owner.uid),
+            RepairContext(time.time(), controls.repair, self._cache.faults, service.owner.uid),
         )
+        return _Decision(step, desired, recorded.template_of, downloads)
+
+    async def _act(
+        self, service: ServiceSnapshot, decision: _Decision, effects: Effects, memory: _Memory
+    ) -> list[float]:
+        step, desired, template_of, downloads = decision
+        in_use = desired.revisions_in_use(step.instances)
+        memory.revisions = {name: each for name, each in service.stored.items() if name in in_use}
+        await effects.carry_out(step, desired, template_of)
+        await effects.tell_routers(memory.scaler.wake if memory.scaler else "")
+        for pod in downloads.missing_pods(self._site):
+            await effects.create_task_pod(pod)
+        delays = [step.look_again_at - time.time()] if step.look_again_at else []
+        delays += filter(None, [downloads.look_again_in])
+        if step.to_start or desired.outdated:
+            # Something that we have written may have come and gone unseen.
+            delays.append(acceptance.RETRY_SECONDS)
+        return [0] if effects.is_batch_full else delays
 
     async def _note_refusals(
         self, service: ServiceSnapshot, refused: dict[str, Cause], memory: _Memory
@@ -229,16 +243,5 @@ class Reconciler:
     async def _record(
         self, service: ServiceSnapshot, verdicts: dict[str, Verdict], changes: Object
     ) -> bool:
-        """Write status if it changed, and tell of what did. False if the service is gone."""
-        before, verdicts = service.status, verdicts | report.malformed(service)
-        stamped = conditions.stamped(verdicts, before.conditions, service.generation, time.time())
-        after = before.model_copy(
-            update={**changes, "conditions": stamped, "observed_generation": service.generation}
-        )
-        if after == before:
-            return True
-        if not await self._writer.service.status(service.raw, after.dump()):
-            return False
-        for event in events.between(before, after):
-            await self._writer.service.event(service.owner, event)
-        return True
+        verdicts = verdicts | report.malformed(service)
+        return await self._writer.service.record(service, verdicts, changes, events.between)

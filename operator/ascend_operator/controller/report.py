@@ -7,27 +7,36 @@ from ascend_operator.api.base import Object
 from ascend_operator.api.status import Download
 from ascend_operator.controller.desired import Desired
 from ascend_operator.controller.effects import WHOLE_SERVICE
+from ascend_operator.controller.kinds import DeploymentState
 from ascend_operator.controller.snapshot import ServiceSnapshot
 from ascend_operator.lifecycle import conditions, downloads
-from ascend_operator.lifecycle.causes import Cause, refusal_reason
+from ascend_operator.lifecycle.causes import Cause, Reason, refusal_reason
 from ascend_operator.lifecycle.conditions import Routing, Verdict
 from ascend_operator.lifecycle.rollout import TemplateOf
 from ascend_operator.lifecycle.step import Step
 from ascend_operator.plan import names
 
 
+def progress(
+    outdated: list[Object], deployments: Mapping[str, DeploymentState], blocked: Reason
+) -> tuple[str | None, Cause | None]:
+    """The first object that is not yet as rendered, and why a Deployment cannot create pods."""
+    awaited = [f"{item['kind']} {item['metadata']['name']}" for item in outdated]
+    awaited += [f"Deployment {name}" for name, state in deployments.items() if not state.complete]
+    failures = (state.failure for state in deployments.values() if state.failure)
+    causes = (Cause(refusal_reason(failure, blocked), failure) for failure in failures)
+    return next(iter(awaited), None), next(causes, None)
+
+
 def routing(service: ServiceSnapshot, desired: Desired, refused: Mapping[str, Cause]) -> Routing:
     """The state of the routers, given what the cluster last `refused`."""
-    deployments = service.details("Deployment")
-    awaited = [f"{item['kind']} {item['metadata']['name']}" for item in desired.outdated]
-    awaited += [f"Deployment {name}" for name, state in deployments.items() if not state.complete]
-    failure = next((state.failure for state in deployments.values() if state.failure), None)
+    awaited, failure = progress(desired.outdated, service.details("Deployment"), "RouterBlocked")
     return Routing(
         pods=service.deployment_pods,
         exposed=service.get("Service", service.owner.name) is not None,
-        awaited=awaited[0] if awaited else None,
+        awaited=awaited,
         refusal=refused.get(WHOLE_SERVICE),
-        pods_refused=Cause(refusal_reason(failure, "RouterBlocked"), failure) if failure else None,
+        pods_refused=failure,
     )
 
 
@@ -47,10 +56,10 @@ def verdicts(
     ready = conditions.ready(
         step.instances, goal, template_of, routers, suspended=is_suspended, asleep=is_asleep
     )
-    progress = conditions.progressing(step.instances, goal, template_of)
-    found = {"Accepted": accepted, "Ready": ready, "Progressing": progress}
+    progressing = conditions.progressing(step.instances, goal, template_of)
+    found = {"Accepted": accepted, "Ready": ready, "Progressing": progressing}
     if fetched:
-        found |= downloads.verdicts(fetched, ready, progress)
+        found |= downloads.verdicts(fetched, ready, progressing)
     found["RolledOut"] = conditions.rolled_out(accepted, found["Progressing"], routers)
     found |= conditions.engines_guarded(service.engine_pods)
     if route := service.get("HTTPRoute", service.owner.name):

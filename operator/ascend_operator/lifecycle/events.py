@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from ascend_operator.api.gateway import GatewayStatus
 from ascend_operator.api.status import Condition, Instance, Status
 
 _REFUSALS = ("Refused", "InspectionFailed", "RevisionRefused")
@@ -72,3 +73,12 @@ def between(before: Status, after: Status) -> Iterator[Event]:
     for record in after.instances:
         if record.name in earlier:
             yield from _of_instance(earlier[record.name], record)
+
+
+def of_gateway(before: GatewayStatus, after: GatewayStatus) -> Iterator[Event]:
+    """A gateway tells only of new trouble."""
+    told = {(condition.reason, condition.message) for condition in before.conditions}
+    for new in after.conditions:
+        is_trouble = new.type in ("Accepted", "ModelsResolved", "Routed") and new.status == "False"
+        if is_trouble and (new.reason, new.message) not in told:
+            yield Event(new.reason, new.message, warning=True)

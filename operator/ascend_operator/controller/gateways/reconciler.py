@@ -8,6 +8,7 @@ from ascend_operator.admission.gateway_review import review_gateway
 from ascend_operator.api.base import GATEWAY_KIND, Object
 from ascend_operator.api.gateway import GatewaySpec, GatewayStatus
 from ascend_operator.api.site import Site
+from ascend_operator.controller import report
 from ascend_operator.controller.cache import Cache, Child
 from ascend_operator.controller.kinds import KINDS
 from ascend_operator.controller.lookups import Lookups, next_event_poll
@@ -15,11 +16,10 @@ from ascend_operator.controller.queue import Key
 from ascend_operator.controller.refusals import RefusedError
 from ascend_operator.controller.writer import Writer
 from ascend_operator.controller.writes.children import is_as_applied
-from ascend_operator.lifecycle import conditions
+from ascend_operator.lifecycle import conditions, events
 from ascend_operator.lifecycle import gateway as verdicts
-from ascend_operator.lifecycle.causes import Cause, refusal_reason
+from ascend_operator.lifecycle.causes import Cause
 from ascend_operator.lifecycle.conditions import Routing, Verdict
-from ascend_operator.lifecycle.events import Event
 from ascend_operator.lifecycle.observed import Pod
 from ascend_operator.plan import names
 from ascend_operator.plan.gateway import Offer, resolve
@@ -48,7 +48,7 @@ class _Memory:
     refusal: Cause | None = None
 
 
-@dataclass(frozen=True)
+@dataclass
 class _Snapshot:
     raw: Object
     owner: Owner
@@ -201,24 +201,7 @@ class GatewayReconciler:
         return refusals[0] if refusals else None
 
     async def _record(self, gateway: _Snapshot, found: dict[str, Verdict], changes: Object) -> bool:
-        """Write status if it changed, and tell of new trouble. False if the gateway is gone."""
-        before, generation = gateway.status, gateway.raw["metadata"]["generation"]
-        stamped = conditions.stamped(found, before.conditions, generation, time.time())
-        after = before.model_copy(
-            update={**changes, "conditions": stamped, "observed_generation": generation}
-        )
-        if after == before:
-            return True
-        if not await self._writer.service.status(gateway.raw, after.dump()):
-            return False
-        told = {(condition.reason, condition.message) for condition in before.conditions}
-        for kind in ("Accepted", "ModelsResolved", "Routed"):
-            status, reason, message = found.get(kind, ("True", "", ""))
-            if status == "False" and (reason, message) not in told:
-                await self._writer.service.event(
-                    gateway.owner, Event(reason, message, warning=True)
-                )
-        return True
+        return await self._writer.service.record(gateway, found, changes, events.of_gateway)
 
 
 def _has_lost_secret(gateway: _Snapshot, public_key: str) -> bool:
@@ -228,16 +211,17 @@ def _has_lost_secret(gateway: _Snapshot, public_key: str) -> bool:
 
 
 def _routing(gateway: _Snapshot, outdated: list[Object], refusal: Cause | None) -> Routing:
-    name = names.gateway(gateway.owner.name)
-    awaited = [f"{item['kind']} {item['metadata']['name']}" for item in outdated]
-    deployment = gateway.children.get(("Deployment", name))
-    if deployment and not deployment.detail.complete:
-        awaited.append(f"Deployment {name}")
-    failure = deployment and deployment.detail.failure
+    deployments = {
+        name: child.detail
+        for (kind, name), child in gateway.children.items()
+        if kind == "Deployment"
+    }
+    awaited, pods_refused = report.progress(outdated, deployments, "PodBlocked")
+    exposed = ("Service", gateway.owner.name) in gateway.children
     return Routing(
         pods=gateway.pods,
-        exposed=("Service", gateway.owner.name) in gateway.children,
-        awaited=awaited[0] if awaited else None,
+        exposed=exposed,
+        awaited=awaited,
         refusal=refusal,
-        pods_refused=Cause(refusal_reason(failure, "PodBlocked"), failure) if failure else None,
+        pods_refused=pods_refused,
     )

@@ -10,13 +10,7 @@ from ascend_operator.controller import managed_fields
 from ascend_operator.controller.cache import Address, Cache
 from ascend_operator.controller.kinds import KINDS, REVISION_KIND
 from ascend_operator.controller.refusals import RefusedError
-from ascend_runtime.kube import (
-    MERGE_PATCH,
-    TRANSIENT_ERRORS,
-    ApiError,
-    Kube,
-    key_of,
-)
+from ascend_runtime.kube import MERGE_PATCH, TRANSIENT_ERRORS, ApiError, Kube, key_of
 
 # A conflict, an expired token and a server that is busy or stopping all pass by themselves.
 _PASSING = (401, 409, 429, 502, 503)

@@ -9,14 +9,8 @@ from ascend_operator.controller.kinds import KINDS, REVISION_KIND
 from ascend_operator.controller.writes.api import FencedApi, address_of, path_at
 from ascend_operator.controller.writes.ownership import Ownership
 from ascend_operator.plan import names
-from ascend_operator.render import traits
 from ascend_operator.render.objects import Owner
-from ascend_runtime.kube import (
-    APPLY_PATCH,
-    MERGE_PATCH,
-    ApiError,
-    path_of,
-)
+from ascend_runtime.kube import APPLY_PATCH, MERGE_PATCH, ApiError, path_of
 
 # An apply with a version that no object has creates one, and conflicts with any that exists.
 _ONLY_IF_ABSENT = {"resourceVersion": "1"}
@@ -112,14 +106,6 @@ class ChildWriter:
                 live = await self._api.read(address)
                 merged = live["metadata"].get("annotations", {}) | annotations
                 await self._api.amend(live, {"annotations": merged}, revision=number)
-
-    async def add_traits(self, owner: Owner, name: str) -> None:
-        """Tell the routers about the flags of a running pod, which does not restart it."""
-        address = "Pod", owner.namespace, name
-        if self._api.cache.begin_write(address, "traits"):
-            with self._api.attempt(address):
-                live = await self._api.read(address)
-                await self._api.amend(live, {"annotations": traits.annotations_of(live)})
 
     async def annotate(self, owner: Owner, pod: str, annotations: Object) -> None:
         """Set annotations of a pod, which does not restart it."""

@@ -6,9 +6,7 @@ from ascend_operator.controller.refusals import NameTakenError
 from ascend_operator.controller.writes.api import FencedApi
 from ascend_operator.controller.writes.service import ServiceWriter
 from ascend_operator.render.objects import Owner
-from ascend_runtime.kube import (
-    ApiError,
-)
+from ascend_runtime.kube import ApiError
 
 
 class Ownership:

@@ -1,22 +1,33 @@
 """What is written about a service itself: its status and its events."""
 
 import logging
+import time
+from collections.abc import Callable, Iterable
 from datetime import UTC, datetime
+from typing import Protocol, TypeVar
 
 from ascend_operator.api.base import API_VERSION, Object
+from ascend_operator.api.gateway import GatewayStatus
+from ascend_operator.api.status import Status
 from ascend_operator.controller.writes.api import FencedApi
+from ascend_operator.lifecycle import conditions
 from ascend_operator.lifecycle.events import Event
 from ascend_operator.render.objects import Owner
-from ascend_runtime.kube import (
-    TRANSIENT_ERRORS,
-    ApiError,
-    key_of,
-    path_of,
-)
+from ascend_runtime.kube import TRANSIENT_ERRORS, ApiError, key_of, path_of
+
+S = TypeVar("S", Status, GatewayStatus)
 
 _LONGEST_EVENT = 1000
 
 log = logging.getLogger(__name__)
+
+
+class Snapshot(Protocol[S]):
+    """A service or a gateway, as a reconciliation found it."""
+
+    raw: Object
+    owner: Owner
+    status: S
 
 
 class ServiceWriter:
@@ -32,7 +43,28 @@ class ServiceWriter:
             self._api.cache.see_service(live, deleted=False)
         return live
 
-    async def status(self, service: Object, status: Object) -> bool:
+    async def record(
+        self,
+        found: Snapshot[S],
+        verdicts: dict[str, conditions.Verdict],
+        changes: Object,
+        events_between: Callable[[S, S], Iterable[Event]],
+    ) -> bool:
+        """Write status if it changed, and tell of what did. False if the service is gone."""
+        before, generation = found.status, found.raw["metadata"]["generation"]
+        stamped = conditions.stamped(verdicts, before.conditions, generation, time.time())
+        after = before.model_copy(
+            update={**changes, "conditions": stamped, "observed_generation": generation}
+        )
+        if after == before:
+            return True
+        if not await self._write_status(found.raw, after.dump()):
+            return False
+        for event in events_between(before, after):
+            await self.event(found.owner, event)
+        return True
+
+    async def _write_status(self, service: Object, status: Object) -> bool:
         """Write a service's status, and return False if the service is gone.
 
         It fails if there is a newer version, so nothing is ever done on stale memory.
