@@ -5,6 +5,7 @@ It is made from the pod alone, so a pod that an earlier release started gets it 
 
 import json
 from collections.abc import Iterator
+from functools import lru_cache
 from typing import Any, cast
 
 import msgspec
@@ -29,9 +30,15 @@ def annotations_of(pod: Object) -> dict[str, str]:
     containers = pod["spec"]["containers"]
     engine: Object = next((c for c in containers if c["name"] == engine_pod.CONTAINER), {})
     variables = {variable["name"]: variable.get("value") for variable in engine.get("env", ())}
-    release = profile.nearest(variables.get(contract.RELEASE) or FIRST_RELEASE)
-    traits = _traits(args.settings(engine.get("args", []), release))
-    return {TRAITS_ANNOTATION: msgspec.json.encode(traits).decode()}
+    release = variables.get(contract.RELEASE) or FIRST_RELEASE
+    return {TRAITS_ANNOTATION: _annotation(release, *engine.get("args", ()))}
+
+
+@lru_cache(maxsize=64)
+def _annotation(release: str, *words: str) -> str:
+    """Every instance of a role has the same command line, which is slow to parse."""
+    given = args.settings(list(words), profile.nearest(release))
+    return msgspec.json.encode(_traits(given)).decode()
 
 
 def _traits(given: dict[str, Any]) -> EngineTraits:
