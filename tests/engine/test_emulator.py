@@ -119,6 +119,13 @@ def sample_greedily():
     )
 
 
+def score_tokens():
+    from vllm_ascend.worker.v2.sample.logprob import compute_topk_scores
+
+    scores = compute_topk_scores(torch.randn(3, 700), 2, torch.tensor([5, 699, 0]))
+    return scores.logprobs, scores.selected_token_ranks
+
+
 @pytest.mark.parametrize(
     "kernel",
     [
@@ -127,6 +134,7 @@ def sample_greedily():
         lambda: rotate_one(True),
         lambda: rotate_one(False),
         sample_greedily,
+        score_tokens,
     ],
 )
 def test_shortcuts_equal_the_kernels_that_they_replace(kernel):

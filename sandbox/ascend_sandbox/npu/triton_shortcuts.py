@@ -55,9 +55,22 @@ def _sample_greedily(call: SimpleNamespace) -> bool:
     return True
 
 
+def _log_probabilities(call: SimpleNamespace) -> bool:
+    call.output_ptr.copy_(call.logits_ptr.float().log_softmax(-1).gather(-1, call.topk_ids_ptr))
+    return True
+
+
+def _ranks(call: SimpleNamespace) -> bool:
+    chosen = call.logits_ptr.gather(-1, call.token_ids_ptr.long().view(-1, 1))
+    call.output_ptr.copy_((call.logits_ptr >= chosen).sum(-1))
+    return True
+
+
 SHORTCUTS: Final[dict[str, Callable[[SimpleNamespace], bool]]] = {
     "_triton_rope": _rotary_embedding,
     "_triton_rope_siso": _rotary_embedding_of_one,
     "_categorical_prepare_mass_kernel": _skip_greedy_masses,
     "_categorical_sample_kernel": _sample_greedily,
+    "_topk_log_softmax_kernel": _log_probabilities,
+    "_ranks_kernel": _ranks,
 }
