@@ -12,7 +12,7 @@ import uvloop
 
 from ascend_runtime.gateway.__main__ import parse_arguments, serve
 from ascend_runtime.gateway.config import Config
-from ascend_runtime.router.__main__ import prepare_process
+from ascend_runtime.http.program import prepare_process
 from ascend_runtime.router.front.gateway_keys import new_pair
 
 

@@ -77,8 +77,9 @@ class GatewayRig(Rig):
                 (self.folder / name).write_text(f"key-of-{name}\n")
         self._configure(self.config)
 
-    def set_ready(self, name, is_ready):
-        changed = replace(self.config.services[f"ns/{name}"], is_ready=is_ready)
+    def set_ready(self, name, is_ready, is_asleep=False):
+        known = self.config.services[f"ns/{name}"]
+        changed = replace(known, is_ready=is_ready, is_asleep=is_asleep)
         self.configure(services=self.config.services | {f"ns/{name}": changed})
 
     async def ask(self, tenant, path=COMPLETIONS, model="chat", **fields):

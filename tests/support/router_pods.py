@@ -88,7 +88,7 @@ def main() -> None:
     # Imported late: the engine's environment builds the command, but cannot run the router.
     import uvloop
 
-    from ascend_runtime.router.__main__ import prepare_process
+    from ascend_runtime.http.program import prepare_process
     from ascend_runtime.router.server import serve
     from ascend_runtime.router.settings import parse_settings
 

@@ -34,7 +34,7 @@ class LoadReader:
         last = self._last.get(router)
         query = {"since": last.now if last else time.time()}
         if last and wait:
-            query |= {"arrivals": last.totals.arrivals, "wait": wait}
+            query |= {"requests": last.requests, "wait": wait}
         timeout = aiohttp.ClientTimeout(total=wait + _TIMEOUT_SECONDS)
         try:
             url = f"http://{router}{LOAD_PATH}"
@@ -46,7 +46,7 @@ class LoadReader:
     async def stays_quiet(self, router: str, seconds: float) -> bool:
         """Whether the router has answered that no request came. It answers as soon as one does."""
         last, found = self._last.get(router), await self._ask(router, seconds)
-        return bool(last and found and found.totals.arrivals == last.totals.arrivals)
+        return bool(last and found and found.requests == last.requests)
 
     async def read(self, routers: Collection[str]) -> tuple[Report, list[str]]:
         """What has happened since the last call, and the routers that gave no report."""
@@ -56,11 +56,15 @@ class LoadReader:
         loads, sizes, in_flight = [], [], 0
         for router, found in reports.items():
             last, in_flight = self._last.get(router), in_flight + found.in_flight
-            if last is None or last.totals.arrivals > found.totals.arrivals:
+            if last is None or last.requests > found.requests:
                 in_flight += int(found.now < found.last_arrival + _RECENT_SECONDS)
                 continue
             now, before = (msgspec.structs.asdict(each.totals) for each in (found, last))
-            loads.append(load := Load(**{name: now[name] - before[name] for name in now}))
+            load = Load(**{name: max(0, now[name] - before[name]) for name in now})
+            loads.append(load)
+            if found.requests > last.requests and not load.arrivals:
+                # Requests that brought no work still wake the service, and keep it awake.
+                in_flight += 1
             sizes += found.prompt_sizes[max(0, len(found.prompt_sizes) - load.prompts) :]
         self._last = {router: self._last[router] for router in routers if router in self._last}
         self._last |= reports

@@ -1,8 +1,6 @@
 """Run one gateway, as its ConfigMap describes it."""
 
 import argparse
-import asyncio
-import signal
 import sys
 from collections.abc import Callable
 from pathlib import Path
@@ -12,8 +10,8 @@ import uvloop
 
 from ascend_runtime.gateway.config import CONFIG_KEY, Config
 from ascend_runtime.gateway.server import FollowConfig, Settings, serve_until
+from ascend_runtime.http.program import prepare_process, stop_signal
 from ascend_runtime.kube import Kube, NoClusterError, Object, path_of
-from ascend_runtime.router.__main__ import prepare_process
 
 
 def parse_arguments(arguments: list[str]) -> tuple[str, Settings]:
@@ -38,10 +36,7 @@ def parse_arguments(arguments: list[str]) -> tuple[str, Settings]:
 
 async def serve(settings: Settings, follow: FollowConfig) -> None:
     """Serve until SIGTERM or SIGINT, then drain."""
-    stop = asyncio.Event()
-    for number in (signal.SIGTERM, signal.SIGINT):
-        asyncio.get_running_loop().add_signal_handler(number, stop.set)
-    await serve_until(stop, settings, follow)
+    await serve_until(stop_signal(), settings, follow)
 
 
 async def serve_in_cluster(config_map: str, settings: Settings) -> None:

@@ -39,19 +39,17 @@ class Account:
             return
         response, limit = self._response, self._tenant.limits.tokens
         if limit and self._call.max_tokens and self._output > limit:
-            response.retry_seconds = WINDOW_SECONDS
             # Both vendors' clients obey this, and no wait would help.
             response.header_lines += b"x-should-retry: false\r\n"
             message = (
                 f"The request asks for up to {self._output} tokens, and tenant {self._tenant.name} "
                 f"may use {limit} in a minute. Lower `max_tokens`, or split the request."
             )
-            raise RequestError(429, "request_too_large", message)
+            raise RequestError(429, "request_too_large", message, retry_seconds=WINDOW_SECONDS)
         standing = await self._reservation.take(self._prompt + self._output if limit else 0)
         is_anthropic = (response.record.route or "").startswith("/v1/messages")
         response.header_lines += headers.rate_limit_headers(standing, anthropic=is_anthropic)
         if standing.exceeded:
-            response.retry_seconds = standing.retry_seconds
             raise headers.refusal(self._tenant.name, standing)
 
     def note_call(self, service: Service | None) -> None:

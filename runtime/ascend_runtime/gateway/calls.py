@@ -6,7 +6,7 @@ the router that checks the request; a malformed field is passed on for it to ref
 
 import hashlib
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import orjson
@@ -15,6 +15,7 @@ from ascend_runtime.gateway.estimates import text_bytes
 from ascend_runtime.gateway.tenants import Tenant
 from ascend_runtime.http.client import JSON
 from ascend_runtime.kube import Object
+from ascend_runtime.router.front.media.parts import content_parts
 from ascend_runtime.router.protocol.forms import parse_form
 from ascend_runtime.router.protocol.inference import COMPLETIONS, DEFAULT_COMPLETION_TOKENS
 from ascend_runtime.router.protocol.json_body import parse_object, to_json
@@ -99,22 +100,9 @@ def _confine(body: Object, tenant: Tenant) -> None:
     if "priority" in body and not (type(body["priority"]) is int and body["priority"] > 0):
         del body["priority"]
     # By this id alone, vLLM gives a request the image or sound that an earlier one sent.
-    for part in _content_parts(body):
+    for part in content_parts(body):
         if part.get("uuid") is not None:
             part["uuid"] = tenant.private(part["uuid"])
-
-
-def _content_parts(body: Object) -> Iterator[Object]:
-    """Those of a chat, of a batch of chats, and of the two sides of a score."""
-    holders = [value for value in body.values() if isinstance(value, list | dict)]
-    while holders:
-        holder = holders.pop()
-        if isinstance(holder, list):
-            # No part follows a token id, and a prompt may have a million of those.
-            if holder and type(holder[0]) is not int:
-                holders += (item for item in holder if isinstance(item, list | dict))
-        elif isinstance(content := holder.get("content"), list):
-            yield from (part for part in content if isinstance(part, dict))
 
 
 def _ask_for_usage(body: Object) -> bool:

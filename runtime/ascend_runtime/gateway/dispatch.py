@@ -18,7 +18,7 @@ from ascend_runtime.gateway.tenants import Tenant
 from ascend_runtime.http.client import HttpClient
 from ascend_runtime.http.connection import Connection
 from ascend_runtime.http.errors import CallError, RequestError
-from ascend_runtime.router.dispatch.response import REFUSAL_HEADER
+from ascend_runtime.router.protocol import gateway_headers
 from ascend_runtime.router.routes import Route, RouteKind
 
 _ATTEMPTS = 3
@@ -47,6 +47,7 @@ class Dispatch:
     # How long it may still wait for room. None if it has no other tenant to take turns with.
     may_wait: float | None
     _failed: list[Side] = field(default_factory=list)
+    _arrived_at: set[Side] = field(default_factory=set)
 
     async def run(self, sides: tuple[Side, ...]) -> None:
         record = self.response.record
@@ -71,6 +72,9 @@ class Dispatch:
         seat = Seat(tenant.name, tenant.weight, min(max(self.call.choices, 1), _LARGEST_SEAT))
         if self.route.kind is RouteKind.ANY_RANK:
             return await self._call(side, None, has_alternative)
+        if side not in self._arrived_at:
+            self._arrived_at.add(side)
+            side.service.untold_arrivals += 1
         granted = queue.enter(seat)
         try:
             if granted:
@@ -98,12 +102,16 @@ class Dispatch:
         endpoint = await service.endpoint()
         # Without its key, a gateway that anyone may call cannot open a service that has keys.
         headers = self.forwarded_headers + (service.key if self.tenant.name else b"")
+        if seat:
+            headers += service.tell_arrivals()
+        if has_alternative:
+            headers += gateway_headers.line(gateway_headers.HAS_ALTERNATIVE)
         self.account.note_call(service)
         reply = await self.routers.call(
             endpoint, self.route.path, call.body(side.served_name), headers, call.content_type
         )
         with closing(reply):
-            if reply.status != 200 or REFUSAL_HEADER in reply.headers:
+            if reply.status != 200 or gateway_headers.REFUSAL in reply.headers:
                 self.account.note_call(None)
                 await self._take_refusal(reply, side, seat, has_alternative)
             elif reply.headers.get(b"content-type", b"").startswith(b"text/event-stream"):
@@ -120,14 +128,16 @@ class Dispatch:
             raise CallError("its router does not accept this gateway's key")
         if reply.status == 503 and has_alternative:
             return self._pass_over(side, 503)
-        if reply.status == 429 and seat and self.may_wait is not None:
+        if gateway_headers.FULL in reply.headers and seat and self.may_wait is not None:
             return side.service.queue.note_refusal(seat)
         await self.account.settle(None)
         self.response.record.error = "service_refused"
         self.response.send(reply.status, passed_headers(reply), body)
-        self.response.record.status = int(reply.headers.get(REFUSAL_HEADER, reply.status))
+        self.response.record.status = int(reply.headers.get(gateway_headers.REFUSAL, reply.status))
 
     def _pass_over(self, side: Side, status: int) -> None:
         """The side's metrics show the failure, though the client may never see it."""
         self._failed.append(side)
-        self.telemetry.count_call(self.response.record.model, side.service.name, status)
+        # A side that this call has woken has not failed.
+        if not (status == 503 and side.service.config.is_asleep):
+            self.telemetry.count_call(self.response.record.model, side.service.name, status)

@@ -16,6 +16,7 @@ from ascend_runtime.gateway.response import JSON_TYPE, Response
 from ascend_runtime.gateway.telemetry import Record, Telemetry
 from ascend_runtime.gateway.tenants import Tenant, Tenants
 from ascend_runtime.http import tracing
+from ascend_runtime.http.bodies import declared_size
 from ascend_runtime.http.bulk import LARGE_BYTES, BulkScheduler
 from ascend_runtime.http.client import HttpClient
 from ascend_runtime.http.draining import RunningRequests
@@ -99,10 +100,7 @@ class RequestHandler:
             holding.release()
 
     async def _read(self, route: Route, request: Request, tenant: Tenant, holding: Holding) -> Call:
-        if request.headers.get(b"content-encoding", b"identity") != b"identity":
-            message = "Send the body uncompressed, without a Content-Encoding header."
-            raise RequestError(415, "unsupported_encoding", message)
-        declared, most = int(request.headers.get(b"content-length", 0)), self._config.max_body_bytes
+        declared, most = declared_size(request.headers), self._config.max_body_bytes
 
         async def make_room(received: int) -> int:
             if max(declared, received) > most:

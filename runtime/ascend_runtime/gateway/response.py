@@ -17,7 +17,6 @@ class Response:
     def __init__(self, request: Request, route: Route | None, record: Record) -> None:
         self.request, self.record = request, record
         self.header_lines = b"X-Request-Id: %b\r\n" % record.request_id.encode()
-        self.retry_seconds = 1
         self._dialect = route.dialect if route else Dialect
 
     def send(self, status: int, header_lines: bytes, body: bytes) -> None:
@@ -33,9 +32,5 @@ class Response:
             # A new dialect would first begin the answer again.
             events = self._dialect().error_event(error)
             return self.request.stream(b"", events[max(events.find(b"event: error"), 0) :], True)
-        headers = JSON_TYPE
-        if error.status == 401:
-            headers += b"WWW-Authenticate: Bearer\r\n"
-        elif error.status in (429, 502, 503):
-            headers += b"Retry-After: %d\r\n" % self.retry_seconds
+        headers = JSON_TYPE + error.header_lines()
         self.send(error.status, headers, orjson.dumps(self._dialect().error(error)))

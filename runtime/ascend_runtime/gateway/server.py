@@ -1,12 +1,12 @@
-"""Start both ports, and stop them in order."""
+"""Put a gateway together from its parts."""
 
 import asyncio
-import logging
 import os
 import sys
 from collections.abc import Callable, Coroutine
 from contextlib import AsyncExitStack
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -23,15 +23,13 @@ from ascend_runtime.gateway.tenants import Tenants
 from ascend_runtime.http.bulk import BulkScheduler
 from ascend_runtime.http.client import HttpClient
 from ascend_runtime.http.log_output import LogOutput
-from ascend_runtime.http.memory import keep_returning_memory
+from ascend_runtime.http.program import Duty, serve_ports
 from ascend_runtime.http.server import Server
 
 _CLIENT_TIMEOUT_SECONDS = 60
 
 # Runs forever, and calls its argument with the configuration at every change.
 FollowConfig = Callable[[Callable[[Config], None]], Coroutine[Any, Any, object]]
-
-log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -43,7 +41,7 @@ class Settings:
     private_key_file: Path
     tenant_keys: Path
     counters: str | None = None
-    host: str | None = None
+    host: str = ""
     port: int = 8000
     admin_port: int = 9000
     linger_seconds: float = 5
@@ -87,29 +85,13 @@ async def serve_until(stop: asyncio.Event, settings: Settings, follow: FollowCon
         handler.configure(config)
         configured.set()
 
-    admin_app = _admin_app(telemetry, lambda: configured.is_set() and not stop.is_set())
-    admin = web.AppRunner(admin_app, access_log=None, shutdown_timeout=1)
+    admin = _admin_app(telemetry, lambda: configured.is_set() and not stop.is_set())
+    duties: list[Duty] = [partial(follow, configure), tenants.follow_files]
+    if shared:
+        duties.append(shared.keep_leases)
     async with AsyncExitStack() as stack:
         stack.callback(output.close)
         stack.callback(telemetry.flush)
         stack.callback(routers.close)
         stack.push_async_callback(limiter.close)
-        await admin.setup()
-        stack.push_async_callback(admin.cleanup)
-        port = await asyncio.get_running_loop().create_server(
-            server.accept, settings.host, settings.port, backlog=4096
-        )
-        stack.push_async_callback(server.close)
-        stack.callback(port.close)
-        await web.TCPSite(admin, settings.host, settings.admin_port).start()
-        log.info("Gateway %s listens on port %d", settings.gateway, settings.port)
-        duties = [follow(configure), tenants.follow_files(), server.close_idle_clients()]
-        duties += [keep_returning_memory(), *([shared.keep_leases()] if shared else [])]
-        # A gateway whose watch has crashed must not go on with keys that were withdrawn.
-        async with asyncio.TaskGroup() as tasks:
-            running = [tasks.create_task(duty) for duty in duties]
-            await stop.wait()
-            server.stopping = True
-            await handler.running.drain(port, settings.linger_seconds, settings.drain_seconds)
-            for task in running:
-                task.cancel()
+        await serve_ports(stop, settings, server, handler.running, admin, duties)

@@ -13,6 +13,7 @@ from ascend_runtime.gateway.estimates import Ratio
 from ascend_runtime.gateway.fairness import FairQueue
 from ascend_runtime.http.client import Endpoint
 from ascend_runtime.http.errors import UnreachableError
+from ascend_runtime.router.protocol import gateway_headers
 
 # A Service keeps its address until it is deleted, and another may then be given it.
 _ADDRESS_SECONDS = 10
@@ -24,6 +25,8 @@ class Service:
     def __init__(self, name: str, config: ServiceConfig, key: bytes) -> None:
         self.name, self.config, self.key = name, config, key
         self.queue = FairQueue()
+        # The requests that have come for it, and of which no call has told its routers yet.
+        self.untold_arrivals = 0
         self.tokens_per_event, self.tokens_per_second = Ratio(), Ratio()
         self._endpoint: Endpoint | None = None
         self._lookup: asyncio.Task[None] | None = None
@@ -34,6 +37,12 @@ class Service:
             self._endpoint = None
         self.config = config
         self.queue.resize(capacity)
+
+    def tell_arrivals(self) -> bytes:
+        """The header line for a call that is about to be made."""
+        told = min(self.untold_arrivals, gateway_headers.MOST_ARRIVALS)
+        self.untold_arrivals -= told
+        return gateway_headers.line(gateway_headers.ARRIVALS, told)
 
     async def endpoint(self) -> Endpoint:
         """Only the first request waits for DNS. While that fails, the last address stays."""
@@ -70,7 +79,7 @@ def choose(sides: Sequence[Side], conversation: bytes, failed: Collection[Side] 
     """Choose by weighted rendezvous hashing, among sides that all have a weight.
 
     Every replica chooses alike, and a change of weights moves only the conversations that it must.
-    A sleeping side keeps its share, since only a request wakes it. If no side is ready, one is
+    A sleeping side is still chosen, since only a request wakes it. If no side is ready, one is
     chosen all the same: its router may hold the request.
     """
     if len(sides) == 1:

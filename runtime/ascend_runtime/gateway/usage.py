@@ -1,21 +1,18 @@
 """Read token counts out of the answers that clients get, in each dialect."""
 
-import re
 from typing import NamedTuple
 
 import msgspec
 import orjson
 
 from ascend_runtime.kube import Object
+from ascend_runtime.router.protocol import usage as router_usage
 
 # A router writes compact JSON, and quotes inside a string are escaped.
 _HAS_USAGE = b'"usage":{'
 _EVENT_END = b"\n\n"
 # Only a stream's last read is searched, and `response.failed` can be longer than one.
 _ERROR_EVENTS = (b'data: {"error"', b"event: error", b"event: response.failed")
-_INPUT_TOKENS = re.compile(rb'"(?:prompt|input)_tokens": ?(\d+)')
-# A pooling answer has its usage before or after its data.
-_NEAR_END_BYTES = 1024
 
 
 class Usage(NamedTuple):
@@ -56,11 +53,9 @@ def usage_in(answer: Object) -> Usage | None:
 
 
 def usage_of_pooling(body: bytes, metadata: bytes) -> Usage | None:
-    """Found without parsing megabytes of numbers. A binary answer has it in a header."""
-    for part in (metadata, body[-_NEAR_END_BYTES:], body[:_NEAR_END_BYTES]):
-        if found := _INPUT_TOKENS.search(part):
-            return Usage(int(found[1]))
-    return None
+    """A binary answer has it in the header `metadata`."""
+    told = router_usage.usage_of_pooling(metadata) or router_usage.usage_of_pooling(body)
+    return usage_in({"usage": told})
 
 
 def has_error_event(events: bytes) -> bool:

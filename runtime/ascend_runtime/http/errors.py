@@ -19,6 +19,12 @@ class RequestError(Exception):
         self.status, self.code, self.message, self.param = status, code, message, param
         self.retry_seconds = retry_seconds
 
+    def header_lines(self) -> bytes:
+        """The headers that go with the status."""
+        if self.status in (429, 502, 503):
+            return b"Retry-After: %d\r\n" % self.retry_seconds
+        return b"WWW-Authenticate: Bearer\r\n" if self.status == 401 else b""
+
     def in_openai_form(self) -> dict[str, Any]:
         kind = "server_error" if self.status >= 500 else "invalid_request_error"
         report = {"message": self.message, "type": kind, "param": self.param, "code": self.code}

@@ -1,17 +1,14 @@
 """Route to the pods of one service, as the Kubernetes API reports them."""
 
 import asyncio
-import gc
-import logging
 import os
-import resource
 import sys
 from collections.abc import Callable
 
 import uvloop
 
 from ascend_runtime import contract
-from ascend_runtime.http.log_output import standard_error
+from ascend_runtime.http.program import prepare_process
 from ascend_runtime.kube import Kube, NoClusterError, Object, path_of
 from ascend_runtime.router.front.gateway_keys import TrustedGateways
 from ascend_runtime.router.server import serve
@@ -47,18 +44,6 @@ async def route_service(settings: Settings) -> None:
                 await kube.follow(pods, on_change, labelSelector=selector)
 
         await serve(settings, follow, gateways)
-
-
-def prepare_process() -> None:
-    """Set up logging, and the limits and garbage collection that a busy router needs."""
-    handler = logging.StreamHandler(standard_error())
-    form = "%(asctime)s %(levelname)s %(message)s"
-    logging.basicConfig(level=logging.INFO, format=form, handlers=[handler])
-    # Each request holds two sockets, and containers often start with a limit of 1024.
-    _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
-    resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
-    # A full collection would otherwise pause every stream to walk the imported modules.
-    gc.freeze()
 
 
 def main() -> None:

@@ -23,7 +23,7 @@ _OPEN_ROUTES = ("/metrics", "/ready", LOAD_PATH, _DRAIN_QUERY)
 class _LoadQuery(msgspec.Struct):
     since: float = math.inf
     # While the router has had this many requests, it holds its answer for up to `wait` seconds.
-    arrivals: int = -1
+    requests: int = -1
     wait: Annotated[float, msgspec.Meta(ge=0)] = 0
 
 
@@ -76,7 +76,7 @@ def admin_app(
             asked = msgspec.convert(dict(request.query), _LoadQuery, strict=False)
         except msgspec.ValidationError as error:
             raise web.HTTPBadRequest(text=f"{error}\n") from None
-        await load.wait_for_request(asked.arrivals, asked.wait)
+        await load.wait_for_request(asked.requests, asked.wait)
         return web.json_response(body=msgspec.json.encode(load.report(asked.since)))
 
     app = web.Application(middlewares=[_require(engine_key)])

@@ -1,20 +1,17 @@
-"""Start both ports, and stop them in order."""
+"""Put a router together from its parts."""
 
 import asyncio
-import logging
-import signal
 import sys
 from collections.abc import Callable, Coroutine
 from contextlib import AsyncExitStack
+from functools import partial
 from typing import Any
-
-from aiohttp import web
 
 from ascend_runtime.guard.key import EngineKey
 from ascend_runtime.http.bulk import BulkScheduler
 from ascend_runtime.http.client import HttpClient
 from ascend_runtime.http.log_output import LogOutput, standard_error
-from ascend_runtime.http.memory import keep_returning_memory
+from ascend_runtime.http.program import Duty, serve_ports, stop_signal
 from ascend_runtime.http.server import Server
 from ascend_runtime.kube import Object
 from ascend_runtime.router.admin import admin_app
@@ -41,17 +38,12 @@ FollowPods = Callable[[Callable[[dict[str, Object]], None]], Coroutine[Any, Any,
 # Room for the idle connections in clients' pools.
 _SPARE_CONNECTIONS = 8192
 
-log = logging.getLogger(__name__)
-
 
 async def serve(
     settings: Settings, follow_pods: FollowPods, gateways: TrustedGateways | None = None
 ) -> None:
     """Route until SIGTERM or SIGINT, then drain."""
-    stop = asyncio.Event()
-    for number in (signal.SIGTERM, signal.SIGINT):
-        asyncio.get_running_loop().add_signal_handler(number, stop.set)
-    await serve_until(stop, settings, follow_pods, gateways)
+    await serve_until(stop_signal(), settings, follow_pods, gateways)
 
 
 async def serve_until(
@@ -74,41 +66,20 @@ async def serve_until(
     handler = RequestHandler(backend, keys, MediaInliner(settings, downloader), bulk, access)
     most_clients = settings.max_requests + settings.max_queued + _SPARE_CONNECTIONS
     server = Server(handler.handle, bulk, settings.client_timeout_seconds, most_clients)
-    admin = web.AppRunner(
-        admin_app(fleet, metrics, load, stop.is_set, engine_key),
-        access_log=None,
-        shutdown_timeout=1,
-    )
+    admin = admin_app(fleet, metrics, load, stop.is_set, engine_key)
 
     def see_pods(pods: dict[str, Object]) -> None:
         fleet.update(pods)
         downloader.pods = pods
 
+    duties: list[Duty] = [partial(follow_pods, see_pods), balancer.run, prober.run, peers.run]
+    if settings.api_key_file:
+        duties.append(keys.follow_file)
+    if settings.engine_silence_seconds:
+        duties.append(Watchdog(engines, settings.engine_silence_seconds).run)
     async with AsyncExitStack() as stack:
         stack.callback(output.close)
         stack.callback(access.flush)
         stack.callback(engines.close)
         stack.push_async_callback(downloader.close)
-        await admin.setup()
-        stack.push_async_callback(admin.cleanup)
-        port = await asyncio.get_running_loop().create_server(
-            server.accept, settings.host or None, settings.port, backlog=4096
-        )
-        stack.push_async_callback(server.close)
-        stack.callback(port.close)
-        await web.TCPSite(admin, settings.host or None, settings.admin_port).start()
-        log.info("Routing %s on port %d", settings.service, settings.port)
-        duties = [follow_pods(see_pods), server.close_idle_clients(), keep_returning_memory()]
-        duties += balancer.run(), prober.run(), peers.run()
-        if settings.api_key_file:
-            duties.append(keys.follow_file())
-        if settings.engine_silence_seconds:
-            duties.append(Watchdog(engines, settings.engine_silence_seconds).run())
-        # A router whose watch has crashed must not go on with a stale list.
-        async with asyncio.TaskGroup() as tasks:
-            running = [tasks.create_task(duty) for duty in duties]
-            await stop.wait()
-            server.stopping = True
-            await handler.running.drain(port, settings.linger_seconds, settings.drain_seconds)
-            for task in running:
-                task.cancel()
+        await serve_ports(stop, settings, server, handler.running, admin, duties)

@@ -152,6 +152,33 @@ async def test_requests_that_a_full_router_refuses_wait_their_turn(rig):
     assert {answer.status for answer in await answers} == {200}
 
 
+@pytest.mark.parametrize("path", [CHAT, MESSAGES])
+async def test_a_body_that_is_too_large_for_a_busy_router_does_not_make_it_full(rig, path):
+    size = 2**17
+    engine = await rig.service("v1", max_body_bytes=size, max_buffered_bytes=size)
+    await rig.open(models={"chat": sides(v1=1)}, tenants=tenants(batch={}, chat={}))
+    engine.scripts.append({"gate": (gate := Gate())})
+    large = {"messages": [{"role": "user", "content": "x" * (size * 2 // 3)}]}
+    running = asyncio.create_task(rig.ask("batch", path, **large))
+    await gate.reached.wait()
+    refused = await asyncio.wait_for(rig.ask("batch", path, **large), 10)
+    assert refused.status == 429 and "maxBufferedBytes" in await refused.text()
+    assert (await rig.ask("chat")).status == 200
+    gate.opened.set()
+    assert (await running).status == 200
+
+
+async def test_an_answer_that_a_router_has_no_room_for_is_not_generated_again(rig):
+    size, path = 12 * 2**20, "/v1/embeddings"
+    engine = await rig.service("v1", max_body_bytes=size, max_buffered_bytes=size * 3 // 2)
+    await rig.open(models={"chat": sides(v1=1)}, tenants=tenants(batch={}, chat={}))
+    engine.scripts += [replying(200, {"data": "x" * size})] * 3
+    unread = await rig.routers["v1"].post(path)
+    assert (await rig.ask("batch", path)).status == 429
+    assert len(engine.bodies) == 2
+    await unread.read()
+
+
 async def test_a_flood_can_neither_fill_the_buffer_nor_wait_for_ever(rig):
     config = {"tenants": tenants(batch={}, chat={}), "max_buffered_bytes": 20 * 32768}
     engine = await rig.open_one(capacity=3, **config)

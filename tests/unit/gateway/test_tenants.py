@@ -8,7 +8,8 @@ import pytest
 from ascend_runtime.router.front.gateway_keys import authorization, new_pair
 from ascend_sandbox.sandbox import bundled
 from tests.support.gateway_rig import key, logged, sides, tenants
-from tests.support.router_rig import CHAT, COMPLETIONS, MESSAGES, RESPONSES, Gate, until
+from tests.support.router_pods import pod
+from tests.support.router_rig import CHAT, COMPLETIONS, DIES, MESSAGES, RESPONSES, Gate, until
 
 pytestmark = pytest.mark.asyncio
 
@@ -83,6 +84,24 @@ async def test_tenants_share_a_cache_only_within_a_group(rig, path):
     assert a == await salt("a") and c == d
     chosen = [await salt("b", cache_salt=given) for given in (a, "a", "None")]
     assert len({a, b, c, *chosen}) == 6
+
+
+@pytest.mark.parametrize("path", [CHAT, COMPLETIONS, MESSAGES, RESPONSES])
+async def test_every_call_to_prefill_and_decode_has_the_tenants_salt(rig, path):
+    decode, prefill = await rig.service("v1"), await rig.engine()
+    rig.routers["v1"].set_pods(pod("prefill-0", [prefill.port]), pod("decode-0", [decode.port]))
+    await rig.open(models={"chat": sides(v1=1)}, tenants=tenants(a={}, b={}))
+    salts = []
+    for tenant in "ab":
+        # The first is resumed after its engine has died.
+        decode.scripts.append({"after": 3, "end": DIES})
+        for fields in ({"stream": True}, {}, {"n": 2}):
+            assert b'error":{' not in await (await rig.ask(tenant, path, **fields)).read()
+        assert len(prefill.bodies) >= len(decode.bodies) >= 4
+        (salt,) = {body["cache_salt"] for body in prefill.bodies + decode.bodies}
+        salts.append(salt)
+        prefill.bodies, decode.bodies = [], []
+    assert salts[0] != salts[1]
 
 
 async def test_a_client_can_neither_raise_its_priority_nor_name_anothers_image(rig):

@@ -36,4 +36,4 @@ def refusal(tenant: str, standing: Standing) -> RequestError:
     """The error for a demand that a limit refused."""
     limit = _REFUSALS[standing.exceeded or "tokens"].format(standing.limits)
     message = f"Tenant {tenant} is at its limit of {limit}. Retry in {standing.retry_seconds} s."
-    return RequestError(429, "rate_limit_exceeded", message)
+    return RequestError(429, "rate_limit_exceeded", message, retry_seconds=standing.retry_seconds)

@@ -97,6 +97,9 @@ class _FanOut:
         for index in indexes:
             await self._response.client.catch_up()
             await self._answer_choice(index)
+            # Each choice is measured as a prompt and an answer. The first came as the request.
+            if index > 0:
+                self._backend.load.add_arrivals(1)
 
     async def _answer_choice(self, index: int) -> None:
         request, scores = self._inference.choice(index), None

@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Callable
-from typing import Final, Protocol, TypeVar
+from typing import Protocol, TypeVar
 
 import orjson
 
@@ -11,25 +11,17 @@ from ascend_runtime.http.errors import RequestError
 from ascend_runtime.http.server import Request
 from ascend_runtime.kube import Object
 from ascend_runtime.router.dialects.openai import Dialect
-from ascend_runtime.router.protocol import large_answers
+from ascend_runtime.router.protocol import gateway_headers, large_answers
 from ascend_runtime.router.telemetry.access_log import Record
 from ascend_runtime.router.telemetry.metrics import Metrics
 
 _Parsed = TypeVar("_Parsed")
 
-# Marks a refusal that goes out as a stream with status 200, and gives its real status.
-REFUSAL_HEADER: Final = b"x-ais-refusal"
 _JSON = b"Content-Type: application/json\r\n"
 _EVENTS = (
     b"Content-Type: text/event-stream; charset=utf-8\r\n"
     b"Cache-Control: no-cache\r\nX-Accel-Buffering: no\r\n"
 )
-
-
-def _header_for(error: RequestError) -> bytes:
-    if error.status in (429, 502, 503):
-        return b"Retry-After: %d\r\n" % error.retry_seconds
-    return b"WWW-Authenticate: Bearer\r\n" if error.status == 401 else b""
 
 
 class Sink(Protocol):
@@ -118,9 +110,10 @@ class Response:
         if self.request.started:
             return self.request.stream(b"", self.dialect.error_event(error), last=True)
         if self.dialect.reports_in_stream(error):
-            headers = self._headers + _EVENTS + b"%b: %d\r\n" % (REFUSAL_HEADER, error.status)
+            refusal = gateway_headers.line(gateway_headers.REFUSAL, error.status)
+            headers = self._headers + _EVENTS + refusal
             return self.request.stream(headers, self.dialect.error_event(error), last=True)
-        headers = self._headers + _JSON + _header_for(error)
+        headers = self._headers + _JSON + error.header_lines()
         self.request.respond(error.status, headers, orjson.dumps(self.dialect.error(error)))
 
     def record_pace(self, choices: int) -> None:

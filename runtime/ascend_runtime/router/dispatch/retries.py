@@ -17,6 +17,7 @@ from ascend_runtime.router.fleet.balancer import Balancer, Claim, suspect
 from ascend_runtime.router.fleet.probes import Prober
 from ascend_runtime.router.fleet.ranks import Fleet, Rank
 from ascend_runtime.router.fleet.waking import Waking
+from ascend_runtime.router.protocol import gateway_headers
 from ascend_runtime.router.protocol.answers import failure_of
 from ascend_runtime.router.protocol.prefix import NO_PREFIX, Prefix
 from ascend_runtime.router.settings import Settings, limit_field
@@ -75,7 +76,7 @@ class Retries:
             try:
                 return await submit()
             except _NoEngineError:
-                if self._may_wait <= 0:
+                if self._may_wait <= 0 or self._can_go_elsewhere:
                     raise self._no_engine() from None
                 pause = self._may_wait
             except CallError as error:
@@ -166,6 +167,11 @@ class Retries:
                 if not self._backend.balancer.move(decode, tried, self._record.model):
                     raise
                 self._note_failure(error)
+
+    @property
+    def _can_go_elsewhere(self) -> bool:
+        request = self._response.request
+        return gateway_headers.HAS_ALTERNATIVE in request.headers and not request.started
 
     def _ranks(self, role: str) -> list[Rank]:
         ranks = self._backend.fleet.routable_ranks(role)

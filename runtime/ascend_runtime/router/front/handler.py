@@ -5,6 +5,7 @@ import logging
 from functools import partial
 
 from ascend_runtime.http import tracing
+from ascend_runtime.http.bodies import declared_size
 from ascend_runtime.http.bulk import LARGE_BYTES, BulkScheduler
 from ascend_runtime.http.draining import RunningRequests
 from ascend_runtime.http.errors import RequestError
@@ -18,6 +19,7 @@ from ascend_runtime.router.dispatch.retries import Backend
 from ascend_runtime.router.front.keys import ApiKeys
 from ascend_runtime.router.front.media.inlining import MediaInliner
 from ascend_runtime.router.front.queue import Capacity, Reservation
+from ascend_runtime.router.protocol import gateway_headers
 from ascend_runtime.router.protocol.forms import parse_form
 from ascend_runtime.router.protocol.json_body import parse_object, to_json
 from ascend_runtime.router.protocol.requests import inference_of, refuse_transfer_fields
@@ -96,20 +98,26 @@ class RequestHandler:
             if waking.is_asleep:
                 return response.send_answer(waking.models())
             return await self._run(route, response)
-        with self._backend.load:
-            try:
-                await self._run(route, response)
-            except RequestError as error:
-                if error.status in (429, 503) and waking.is_asleep:
-                    raise waking.refusal() from None
-                raise
+        load = self._backend.load
+        load.begin_request()
+        if needs_model := route.kind is not RouteKind.ANY_RANK:
+            is_gateway = self._keys.may_be_gateway(request.headers)
+            load.add_arrivals(gateway_headers.arrivals_in(request.headers) if is_gateway else 1)
+        try:
+            await self._run(route, response)
+        except RequestError as error:
+            if error.status in (429, 503) and waking.is_asleep:
+                raise waking.refusal() from None
+            if needs_model and error.status < 500 and error.status != 429:
+                # No number of instances would serve it.
+                load.add_arrivals(-1)
+            raise
+        finally:
+            load.end_request()
 
     async def _run(self, route: Route, response: Response) -> None:
         request = response.request
-        if request.headers.get(b"content-encoding", b"identity") != b"identity":
-            message = "Send the body uncompressed, without a Content-Encoding header."
-            raise RequestError(415, "unsupported_encoding", message)
-        declared_bytes = int(request.headers.get(b"content-length", 0))
+        declared_bytes = declared_size(request.headers)
         self._check_size(declared_bytes)
         reservation = self._capacity.arrive(declared_bytes)
         response.count_answer = partial(self._capacity.count_answer, reservation)

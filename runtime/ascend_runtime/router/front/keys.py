@@ -58,8 +58,12 @@ class ApiKeys:
         self._digests: set[bytes] = set()
         self._read()
 
+    def may_be_gateway(self, headers: dict[bytes, bytes]) -> bool:
+        """A service without keys cannot tell a gateway from its other callers."""
+        return not self._required or self._gateways.accepts(headers.get(b"authorization", b""))
+
     def check(self, headers: dict[bytes, bytes]) -> None:
-        if not self._required or self._gateways.accepts(headers.get(b"authorization", b"")):
+        if self.may_be_gateway(headers):
             return
         if self._digests.isdisjoint(offered_digests(headers)):
             message = (

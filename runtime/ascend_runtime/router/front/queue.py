@@ -14,13 +14,24 @@ from operator import attrgetter
 
 from ascend_runtime.http.bulk import LARGE_BYTES
 from ascend_runtime.http.errors import RequestError
+from ascend_runtime.router.protocol import gateway_headers
 from ascend_runtime.router.settings import Settings, limit_field
 
 # Where requests can wait, room is set aside this far beyond what has arrived. Otherwise a burst
 # would fill the router with the beginnings of bodies, none of which could run.
 _AHEAD_FACTOR, _MOST_AHEAD_BYTES = 64, 2**20
 
+# A body that would take more than this part of all the room is itself the reason for its refusal.
+_LARGE_SHARE = 1 / 64
+
 _by_arrival = attrgetter("arrival")
+
+
+class _FullError(RequestError):
+    """Any other request would be refused too, so a gateway may hold this one and send it again."""
+
+    def header_lines(self) -> bytes:
+        return super().header_lines() + gateway_headers.line(gateway_headers.FULL)
 
 
 @dataclass(eq=False, slots=True)
@@ -60,7 +71,7 @@ class Capacity:
             if self._running >= self._settings.max_requests:
                 raise self._too_many_requests()
             if self.body_bytes + declared_bytes > self._most_bytes:
-                raise self._too_many_bytes("body")
+                raise self._no_room_for_body(declared_bytes)
         return Reservation(next(self._arrivals))
 
     async def make_room(self, held: Reservation, most_bytes: int, received: int) -> int:
@@ -70,7 +81,7 @@ class Capacity:
         if not self._settings.queue_seconds:
             room = self._most_bytes - self.body_bytes + held.body_bytes
             if received > room:
-                raise self._too_many_bytes("body")
+                raise self._no_room_for_body(received)
             self._resize(held, min(2 * received, received + LARGE_BYTES * 4, most_bytes, room))
             return held.body_bytes
         ahead = min(received * _AHEAD_FACTOR, _MOST_AHEAD_BYTES)
@@ -81,7 +92,7 @@ class Capacity:
             self._resize(held, held.wanted_bytes)
             self._grant()
         elif not await self._wait(held, self._for_room):
-            raise self._too_many_bytes("body")
+            raise self._no_room_for_body(held.wanted_bytes)
         return held.body_bytes
 
     async def start(self, held: Reservation) -> None:
@@ -129,7 +140,7 @@ class Capacity:
                 f"{settings.max_queued} requests are waiting already. "
                 f"Retry shortly, or raise {limit_field('max_queued')}."
             )
-            raise RequestError(429, "queue_full", message)
+            raise _FullError(429, "queue_full", message)
         self.queued.add(held)
         granted = held.granted = asyncio.Event()
         insort(line, held, key=_by_arrival)
@@ -182,11 +193,15 @@ class Capacity:
 
     def _too_many_requests(self) -> RequestError:
         message = f"The router is at its limit of {self._settings.max_requests} requests."
-        return RequestError(429, "too_many_requests", message + _advice("max_requests"))
+        return _FullError(429, "too_many_requests", message + _advice("max_requests"))
 
-    def _too_many_bytes(self, kind: str) -> RequestError:
+    def _no_room_for_body(self, size: int) -> RequestError:
+        is_large = size > self._most_bytes * _LARGE_SHARE
+        return self._too_many_bytes("body", RequestError if is_large else _FullError)
+
+    def _too_many_bytes(self, kind: str, error: type[RequestError] = RequestError) -> RequestError:
         message = f"The router holds its limit of {self._most_bytes} {kind} bytes."
-        return RequestError(429, "too_many_bytes", message + _advice("max_buffered_bytes"))
+        return error(429, "too_many_bytes", message + _advice("max_buffered_bytes"))
 
 
 def _advice(setting: str) -> str:

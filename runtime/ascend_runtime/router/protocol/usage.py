@@ -5,7 +5,7 @@ import re
 from ascend_runtime.kube import Object
 
 _CACHE_COUNTS = ("cached_tokens", "created_cache_tokens")
-_PROMPT_TOKENS = re.compile(rb'"prompt_tokens": ?(\d+)')
+_PROMPT_TOKENS = re.compile(rb'"(?:prompt|input)_tokens": ?(\d+)')
 # An answer has its usage before or after its data.
 _NEAR_END_BYTES = 1024
 
@@ -56,7 +56,7 @@ def cached_tokens_of(usage: Object) -> int:
     return (usage.get("prompt_tokens_details") or {}).get("cached_tokens") or 0
 
 
-def usage_of_pooling(body: bytearray) -> Object:
+def usage_of_pooling(body: bytes | bytearray) -> Object:
     """The prompt tokens of a pooling answer, found without parsing megabytes of numbers."""
     for part in (body[-_NEAR_END_BYTES:], body[:_NEAR_END_BYTES]):
         if found := _PROMPT_TOKENS.search(part):

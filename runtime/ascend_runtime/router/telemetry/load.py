@@ -19,6 +19,8 @@ _KEPT_SIZES, _KEPT_PERIODS = 64, 16384
 class Totals(msgspec.Struct, rename="camel"):
     """Sums since the router started. Prompts and answers count when they end."""
 
+    # The work that was asked for, in units of one prompt and its answer. It includes what found no
+    # room, here or in a gateway. It falls by one when a request turns out to be invalid.
     arrivals: int = 0
     prompts: int = 0
     prompt_tokens: int = 0
@@ -34,6 +36,8 @@ class LoadReport(msgspec.Struct, rename="camel"):
 
     now: float
     totals: Totals
+    # All that have needed an engine, if only to tokenise. Each keeps the service awake.
+    requests: int
     in_flight: int
     last_arrival: float
     # The uncached tokens of the latest prompts.
@@ -51,20 +55,24 @@ class LoadMeter:
 
     def __init__(self, fleet: Fleet) -> None:
         self._fleet, self._totals = fleet, Totals()
-        self._in_flight, self._last_arrival = 0, 0.0
+        self._requests = self._in_flight = 0
+        self._last_arrival = 0.0
         self._sizes: deque[int] = deque(maxlen=_KEPT_SIZES)
         self._busy: deque[tuple[str, float, float]] = deque(maxlen=_KEPT_PERIODS)
         self._arrived = asyncio.Event()
 
-    def __enter__(self) -> None:
-        self._totals.arrivals += 1
+    def begin_request(self) -> None:
+        self._requests += 1
         self._in_flight += 1
         self._last_arrival = time.time()
         self._arrived.set()
         self._arrived.clear()
 
-    def __exit__(self, *_error: object) -> None:
+    def end_request(self) -> None:
         self._in_flight -= 1
+
+    def add_arrivals(self, count: int) -> None:
+        self._totals.arrivals += count
 
     def prompt(self, rank: Rank, sent_at: float, uncached_tokens: int) -> None:
         """Note a prompt that a rank has just computed."""
@@ -84,9 +92,9 @@ class LoadMeter:
             totals.held_token_steps += held * tokens
             totals.held_token_seconds += held * seconds
 
-    async def wait_for_request(self, arrivals: int, seconds: float) -> None:
-        """Return once more than `arrivals` requests have come, or after `seconds`."""
-        if self._totals.arrivals == arrivals:
+    async def wait_for_request(self, requests: int, seconds: float) -> None:
+        """Return once more than `requests` have come, or after `seconds`."""
+        if self._requests == requests:
             with suppress(TimeoutError):
                 await asyncio.wait_for(self._arrived.wait(), min(seconds, LONGEST_WAIT_SECONDS))
 
@@ -98,6 +106,7 @@ class LoadMeter:
         return LoadReport(
             now=time.time(),
             totals=self._totals,
+            requests=self._requests,
             in_flight=self._in_flight,
             last_arrival=self._last_arrival,
             prompt_sizes=list(self._sizes),

@@ -22,28 +22,32 @@ class Reference(NamedTuple):
     key: str | int
 
 
-def _content_parts(value: object, lists: int = 0) -> Iterator[Object]:
+def content_parts(body: Object) -> Iterator[Object]:
     """Messages, documents to score and inputs to embed all keep their parts in `content`."""
+    for value in body.values():
+        yield from _parts_in(value)
+
+
+def _parts_in(value: object, lists: int = 0) -> Iterator[Object]:
     if isinstance(value, dict):
         if isinstance(content := value.get("content"), list):
             yield from (part for part in content if isinstance(part, dict))
     # A list of token ids may be long, and holds nothing else.
     elif isinstance(value, list) and value and lists < _MOST_LISTS and type(value[0]) is not int:
         for item in value:
-            yield from _content_parts(item, lists + 1)
+            yield from _parts_in(item, lists + 1)
 
 
 def _places(path: str, body: Object) -> Iterator[tuple[str, Any, str | int]]:
     if path == "/v2/embed" and isinstance(images := body.get("images"), list):
         yield from (("image", images, index) for index in range(len(images)))
-    for value in body.values():
-        for part in _content_parts(value):
-            # vLLM also takes a part without a type, or with a type that its fields belie.
-            for field in _KINDS.keys() & part.keys():
-                if not isinstance(part[field], dict):
-                    yield _KINDS[field], part, field
-                elif "url" in part[field]:
-                    yield _KINDS[field], part[field], "url"
+    for part in content_parts(body):
+        # vLLM also takes a part without a type, or with a type that its fields belie.
+        for field in _KINDS.keys() & part.keys():
+            if not isinstance(part[field], dict):
+                yield _KINDS[field], part, field
+            elif "url" in part[field]:
+                yield _KINDS[field], part[field], "url"
 
 
 def references(path: str, body: Object) -> list[Reference]:
