@@ -62,13 +62,6 @@ ACCELERATOR: Final = "AIS_ACCELERATOR"
 # The vllm-ascend release that the pod was rendered for. Absent, it is the pin.
 RELEASE: Final = "AIS_RELEASE"
 VISIBLE_DEVICES: Final = "ASCEND_RT_VISIBLE_DEVICES"
-# The store's configuration, in a pod that holds a KV pool.
-KV_POOL_CONFIG: Final = "MOONCAKE_CONFIG_PATH"
-# vLLM starts each chain of block hashes from this, and the store's keys end in those hashes.
-KV_POOL_SEED: Final = "PYTHONHASHSEED"
-# A JSON list of the folders whose weights could change under that seed. Only the operator
-# sets it, so the launcher leaves alone a store that a manifest configures by hand.
-KV_POOL_WEIGHTS: Final = "AIS_KV_POOL_WEIGHTS"
 POD_ADDRESS: Final = "VLLM_HOST_IP"
 INTERFACE_VARIABLES: Final = ("GLOO_SOCKET_IFNAME", "HCCL_SOCKET_IFNAME", "TP_SOCKET_IFNAME")
 

@@ -8,7 +8,7 @@ from concurrent.futures import ProcessPoolExecutor
 
 from mooncake.store import MooncakeDistributedStore
 
-from ascend_runtime.launch.pool_master import MasterWatch
+from ascend_runtime.guard.pool_master import MasterWatch
 
 MASTER = "127.0.0.1:50088"
 stores = []

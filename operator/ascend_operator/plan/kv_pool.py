@@ -1,10 +1,12 @@
 """How the engines that read prompts join a service's Mooncake store."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any, Final
 
+from ascend_operator.api.base import Object
 from ascend_operator.api.spec import Spec
 from ascend_operator.engines import images, values
+from ascend_operator.facts import location
 from ascend_operator.plan import names, ports, sources, weights
 from ascend_operator.plan.resolved import ResolvedService
 
@@ -13,8 +15,8 @@ _BUFFER_GI = 1
 # The Ascend transport's limits on a load, in milliseconds, and their default.
 _TIMEOUTS, _DEFAULT_TIMEOUT = ("ASCEND_CONNECT_TIMEOUT", "ASCEND_TRANSFER_TIMEOUT"), 10_000
 _LEASE_MARGIN = 1000
-# The launcher of this version of our image cannot start engines without their master.
-_NEEDS_MASTER = "0.1.0"
+# Stored engines of this version of our image call the Service that leads to any master.
+_FIRST_VERSION = "0.1.0"
 
 
 def role_in(spec: Spec) -> str | None:
@@ -36,8 +38,8 @@ def lease_milliseconds(variables: Mapping[str, str]) -> int:
 
 
 def build_of(image: str) -> str | None:
-    """Names an image's Mooncake, for engines that can wait for a master of the same."""
-    return None if images.version_of(image) == _NEEDS_MASTER else names.digest(image, 6)
+    """Names an image's Mooncake, for engines that call only a master of the same."""
+    return None if images.version_of(image) == _FIRST_VERSION else names.digest(image, 6)
 
 
 def master_service(service: str, build: str | None) -> str:
@@ -76,3 +78,10 @@ def changeable_weights(service: ResolvedService) -> list[str]:
     unpinned = (s for s in sources.every(service.spec) if not weights.commit(service, s))
     paths = (weights.path(service, source) for source in unpinned)
     return [path for path in paths if path.startswith("/")]
+
+
+def changeable_stored_weights(model: Object, cached_uris: Iterable[str]) -> list[str]:
+    """The same for a role that 0.1.0 stored, from its identity and its model cache's entries."""
+    on_volumes = [s.path for s in sources.in_identity(model) if not s.location.on_hub]
+    branches = (each for each in map(location.parse, cached_uris) if each and not each.is_pinned)
+    return on_volumes + [f"{weights.CACHE_MOUNT_POINT}/{each.cache_folder}" for each in branches]

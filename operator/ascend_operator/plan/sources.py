@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import Final
 
+from ascend_operator.api.base import Object
 from ascend_operator.api.spec import MAX_ADAPTERS, Spec
 from ascend_operator.facts.location import Location, parse
 
@@ -64,3 +65,14 @@ def hub_adapters(spec: Spec) -> list[str]:
 def every(spec: Spec) -> list[Source]:
     """All that an engine pod mounts or downloads."""
     return [*filter(None, (model(spec), draft(spec))), *adapters(spec).values()]
+
+
+def in_identity(model: Object) -> list[Source]:
+    """The same, from the part `model` of a role's stored identity."""
+    adapters = (where for _, where in sorted(model.get("adapters", {}).items()))
+    stored = zip(VOLUMES, (model["uri"], model["draftUri"], *adapters), strict=False)
+    return [
+        Source(Location(*where), volume, f"/models/{_FOLDERS[volume]}")
+        for volume, where in stored
+        if where
+    ]

@@ -19,6 +19,8 @@ CONTAINER: Final = "bring-guard"
 KEY_VOLUME: Final = "ais-engine-key"
 CODE_VOLUME: Final = "ais-guard"
 KEY_ENTRY: Final = "key"
+# On a pod that was running when its deleted key was made anew.
+KEY_MADE_ANNOTATION: Final = f"{contract.GROUP}/key-made-at"
 # This version's routers send no key, and its images hold no guard.
 KEYLESS_VERSION: Final = "0.1.0"
 # vLLM's Rust server loads no Python middleware. The second variable turns it on in 0.23.
@@ -78,10 +80,8 @@ def _wrap_launcher(pod_spec: Object, engine: Object, site: Site) -> None:
     engine["command"] = [python, _CODE_FOLDER, *launcher]
 
 
-def protect(pod: Object, engine: Object, service: str, site: Site) -> None:
-    """Make an engine pod ask for the key, fetch no media, and keep its secrets to itself."""
-    if any(map(uses_rust_server, engine["env"])):
-        return
+def protect(pod: Object, engine: Object, service: str, site: Site, *, key_is_sent: bool) -> None:
+    """Give an engine pod the guard. If it can, it also asks for the key and fetches no media."""
     pod_spec, package = pod["spec"], "ascend_runtime.guard"
     if not knows_keys(_launcher_image(pod_spec, engine), site):
         _wrap_launcher(pod_spec, engine, site)
@@ -91,6 +91,8 @@ def protect(pod: Object, engine: Object, service: str, site: Site) -> None:
         engine["env"] += common.plain({redaction.SECRET_VARIABLES: ",".join(from_secrets)})
     if all(variable["name"] != _NO_USAGE_REPORTS for variable in engine["env"]):
         engine["env"] += common.plain({_NO_USAGE_REPORTS: "1"})
+    if not key_is_sent or any(map(uses_rust_server, engine["env"])):
+        return
     mount_key(pod_spec, engine, service)
     if contract.HTTP_PORTS_ANNOTATION in pod["metadata"]["annotations"]:
         engine["args"] += [_NO_MEDIA, f"--middleware={package}.middleware.RequireKey"]

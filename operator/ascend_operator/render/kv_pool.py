@@ -12,6 +12,7 @@ from ascend_operator.plan.resolved import ResolvedService
 from ascend_operator.render import common, proxy, router
 from ascend_operator.render.merge import merge
 from ascend_runtime import contract
+from ascend_runtime.guard.kv_pool import CONFIG_VARIABLE, SEED_VARIABLE, WEIGHTS_VARIABLE
 
 ROLE: Final = "kv-pool"
 _BUILD_LABEL = f"{contract.GROUP}/mooncake-build"
@@ -36,9 +37,9 @@ def engine_patch(service: ResolvedService, role: str, container: str) -> Object:
         return {}
     annotation = {"fieldPath": f"metadata.annotations['{_CONFIG_ANNOTATION}']"}
     variables = {
-        contract.KV_POOL_CONFIG: f"{_FOLDER}/{_FILE}",
-        contract.KV_POOL_SEED: str(kv_pool.seed(service, role)),
-        contract.KV_POOL_WEIGHTS: json.dumps(kv_pool.changeable_weights(service)),
+        CONFIG_VARIABLE: f"{_FOLDER}/{_FILE}",
+        SEED_VARIABLE: str(kv_pool.seed(service, role)),
+        WEIGHTS_VARIABLE: json.dumps(kv_pool.changeable_weights(service)),
     }
     if CHIPS[service.spec.accelerator].pools_over_roce:
         variables["HCCL_INTRA_ROCE_ENABLE"] = "1"
@@ -54,6 +55,15 @@ def engine_patch(service: ResolvedService, role: str, container: str) -> Object:
         },
         "spec": {"containers": [engine], "volumes": [volume]},
     }
+
+
+def name_weights(pod: Object, engine: Object, template: Object) -> None:
+    """Give a new pod of a template that 0.1.0 stored the list of weights that it lacks."""
+    is_told = any(variable["name"] == WEIGHTS_VARIABLE for variable in engine["env"])
+    if _CONFIG_ANNOTATION in pod["metadata"]["annotations"] and not is_told:
+        cached = template.get("download", {}).get("uris", ())
+        folders = kv_pool.changeable_stored_weights(template["meaning"]["model"], cached)
+        engine["env"] += common.plain({WEIGHTS_VARIABLE: json.dumps(folders)})
 
 
 def master_pod(service: ResolvedService) -> Object | None:
@@ -98,7 +108,7 @@ def master_pod(service: ResolvedService) -> Object | None:
 def master_among(pods: Iterable[Object | None]) -> Object | None:
     """The one master of revisions that run side by side, given with those that serve first.
 
-    An untried image must not take it from them, unless that image's engines cannot start alone.
+    An untried image must not take it from them, unless its engines would meet any other master.
     """
     found = (pod for pod in pods if pod)
     return min(found, key=lambda pod: _BUILD_LABEL in pod["metadata"]["labels"], default=None)

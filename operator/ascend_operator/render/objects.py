@@ -10,7 +10,15 @@ from ascend_operator.api.roles import INSTANCE_ROLES
 from ascend_operator.api.site import Site
 from ascend_operator.api.status import AvoidedNode, Controls, Instance
 from ascend_operator.plan import command, names
-from ascend_operator.render import common, engine_pod, guard, model_cache, placement, traits
+from ascend_operator.render import (
+    common,
+    engine_pod,
+    guard,
+    kv_pool,
+    model_cache,
+    placement,
+    traits,
+)
 from ascend_operator.render.revision import Revision, Template
 from ascend_operator.render.router import scaler_policy, sends_key
 from ascend_runtime import contract
@@ -212,8 +220,8 @@ def instance(
         metadata["annotations"] |= traits.annotations_of(pod)
         model_cache.keep_to_namespace(pod, owner.namespace)
         placement.fill_in_epoch(pod["spec"], record.epoch)
-        if guarded:
-            guard.protect(pod, container, service, site)
+        kv_pool.name_weights(pod, container, stored)
+        guard.protect(pod, container, service, site, key_is_sent=guarded)
         if record.avoided_nodes:
             _keep_off(pod["spec"], record.avoided_nodes)
         found.append({"apiVersion": "v1", "kind": "Pod", **pod})

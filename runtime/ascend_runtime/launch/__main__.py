@@ -7,8 +7,10 @@ import sys
 from pathlib import Path
 
 from ascend_runtime import contract
+from ascend_runtime.guard import kv_pool
+from ascend_runtime.guard.pool_keys import UnreadableWeightsError
 from ascend_runtime.guard.redaction import Redactor
-from ascend_runtime.launch import cann, drain, kv_pool, preflight, processes
+from ascend_runtime.launch import cann, drain, preflight, processes
 from ascend_runtime.launch.health import Health
 from ascend_runtime.launch.supervisor import Supervisor
 
@@ -53,7 +55,7 @@ def main() -> int:
         if arguments.exec:
             cann.execute(arguments.command)
         _run(arguments.command)
-    except processes.LaunchError as error:
+    except (processes.LaunchError, UnreadableWeightsError) as error:
         message = _fit_for_status(str(error))
         print(message, file=sys.stderr)
         if arguments.termination_log.exists():

@@ -7,8 +7,7 @@ import socket
 
 import pytest
 
-from ascend_runtime import contract
-from ascend_runtime.launch import kv_pool
+from ascend_runtime.guard import kv_pool
 
 SHARD_BYTES = 1 << 20
 
@@ -32,12 +31,12 @@ def seed(model, tmp_path, monkeypatch):
 
         def now(given="7"):
             variables = {
-                contract.KV_POOL_CONFIG: str(config),
-                contract.KV_POOL_SEED: given,
-                contract.KV_POOL_WEIGHTS: json.dumps([str(model)]),
+                kv_pool.CONFIG_VARIABLE: str(config),
+                kv_pool.SEED_VARIABLE: given,
+                kv_pool.WEIGHTS_VARIABLE: json.dumps([str(model)]),
             }
             with kv_pool.joining(variables, lambda: True) as own:
-                return own[contract.KV_POOL_SEED]
+                return own[kv_pool.SEED_VARIABLE]
 
         yield now
 

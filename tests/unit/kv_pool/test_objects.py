@@ -1,5 +1,6 @@
 """What a KV pool's master and engines need on real nodes."""
 
+import dataclasses
 import json
 import os
 import subprocess
@@ -8,10 +9,11 @@ import pytest
 
 from ascend_operator.api.site import Site
 from ascend_operator.api.spec import Spec
+from ascend_operator.api.status import Instance
 from ascend_operator.facts.model import ModelFacts
 from ascend_operator.plan.resolved import ResolvedService
-from ascend_operator.render import kv_pool, revision
-from ascend_runtime import contract
+from ascend_operator.render import kv_pool, objects, revision
+from ascend_runtime.guard.kv_pool import WEIGHTS_VARIABLE
 from tests.unit.controller.rig import SPEC, Rig
 from tests.unit.plan import services
 
@@ -84,8 +86,35 @@ def test_the_launcher_is_told_which_weights_no_commit_pins():
     adapters = [{"name": "a", "uri": "hf://org/a"}, {"name": "b", "uri": "hostpath:///b"}]
     facts = ModelFacts(adapter_commits={"hf://org/a": "c0" * 20})
     variables, _ = engine_of(stored({"model": SPEC["model"] | {"adapters": adapters}}, None, facts))
-    folders = json.loads(variables[contract.KV_POOL_WEIGHTS])
+    folders = json.loads(variables[WEIGHTS_VARIABLE])
     assert folders == ["/models/main/Qwen3-8B", "/models/ais-adapter-1"]
+
+
+@pytest.mark.parametrize("routers_send_key", [False, True])
+def test_a_pod_that_the_first_release_stored_gets_the_guard_and_its_weights(routers_send_key):
+    uris = {"z": "pvc://loras/z", "a": "hf://org/a", "b": "hostpath:///b"}
+    model = SPEC["model"] | {
+        "draftUri": f"hf://org/draft@{'c0' * 20}",
+        "adapters": [{"name": name, "uri": uri} for name, uri in uris.items()],
+        "cache": {"claimName": "cache"},
+    }
+    template = stored(FIRST_IMAGE | {"model": model}).templates["decode"]
+    body = template.load()
+    engine = services.container_of(body["pods"][0])
+    engine["env"] = [variable for variable in engine["env"] if variable["name"] != WEIGHTS_VARIABLE]
+    template = dataclasses.replace(template, body=json.dumps(body).encode())
+    record = Instance(role="decode", index=0, epoch=1, revision="first")
+    owner = objects.Owner("chat", "default")
+    (pod,) = objects.instance(owner, template, record, Site(), guarded=routers_send_key)
+    engine = services.container_of(pod)
+    assert engine["command"][1] == "/opt/ais-guard"
+    (told,) = (each["value"] for each in engine["env"] if each["name"] == WEIGHTS_VARIABLE)
+    assert json.loads(told) == [
+        "/models/main/Qwen3-8B",
+        "/models/ais-adapter-1",
+        "/models/ais-adapter-2/z",
+        "/models/cache/hf/org/a/main",
+    ]
 
 
 def test_engines_reach_only_a_master_of_their_own_image():
@@ -94,7 +123,7 @@ def test_engines_reach_only_a_master_of_their_own_image():
         selector = rendered(made.kv_pool, "Service")[engine_of(made)[1]]["selector"]
         assert selector == made.kv_pool["metadata"]["labels"]
     assert engine_of(other)[1] not in rendered(one.kv_pool, "Service")
-    # The first image's engines cannot start without theirs.
+    # The first image's engines would meet any master.
     first = stored(FIRST_IMAGE).kv_pool
     assert kv_pool.master_among([one.kv_pool, None, first]) == first
 

@@ -5,7 +5,7 @@ from ascend_operator.admission.rules import pooling
 from ascend_operator.facts import chips
 from ascend_operator.plan import kv_pool
 from ascend_operator.plan.resolved import ResolvedService
-from ascend_runtime import contract
+from ascend_runtime.guard.kv_pool import CONFIG_VARIABLE, SEED_VARIABLE
 
 SUPPORT = Rule(
     "kv-pool-support",
@@ -15,8 +15,8 @@ SUPPORT = Rule(
 OWNED = Rule("kv-pool-owned", "No variable sets the pool's keys, master or size.")
 
 _OWNERS = {
-    contract.KV_POOL_SEED: "It keeps revisions from reading each other's entries.",
-    contract.KV_POOL_CONFIG: "The operator writes the store's configuration.",
+    SEED_VARIABLE: "It keeps revisions from reading each other's entries.",
+    CONFIG_VARIABLE: "The operator writes the store's configuration.",
     "MOONCAKE_MASTER": "The operator runs the pool's master.",
     "MOONCAKE_GLOBAL_SEGMENT_SIZE": "spec.kvPool.memoryGiPerDevice sets the size.",
 }

@@ -10,9 +10,11 @@ import os
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from ascend_runtime.launch.processes import LaunchError
-
 _FILES_AT_ONCE = 16
+
+
+class UnreadableWeightsError(Exception):
+    """The pod cannot start; the text is its termination message."""
 
 
 def _entry(path: Path) -> tuple[str, str]:
@@ -40,6 +42,6 @@ def seed(given: str, folders: list[str]) -> str:
         with ThreadPoolExecutor(_FILES_AT_ONCE) as readers:
             entries = list(readers.map(_entry, files))
     except OSError as error:
-        raise LaunchError(f"Cannot read {error.filename}: {error.strerror}.") from None
+        raise UnreadableWeightsError(f"Cannot read {error.filename}: {error.strerror}.") from None
     # Python takes a seed of 32 bits.
     return str(int(hashlib.sha256(json.dumps([given, entries]).encode()).hexdigest()[:8], 16))

@@ -12,7 +12,7 @@ import socket
 import subprocess
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 _LOOPBACK = "127.0.0.1"
@@ -59,7 +59,8 @@ async def _copy(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> N
 class MasterWatch:
     """Keeps a copy of the store's configuration that names a master which answers."""
 
-    def __init__(self, given: Path, copy: Path) -> None:
+    def __init__(self, given: Path, copy: Path, with_cann: Sequence[str] = ()) -> None:
+        self._with_cann = with_cann
         self._config, self._copy = json.loads(given.read_text()), copy
         host, _, port = self._config[_ADDRESS_KEY].rpartition(":")
         self._master: Address = host, int(port)
@@ -114,7 +115,7 @@ class MasterWatch:
         # Mooncake 0.3.11 lacks one of these flags.
         command += ["--undefok=metrics_host", "--minloglevel=2"]
         print("The KV pool's master does not answer. Starting without the pool.", flush=True)
-        self._stand_in = stand_in = subprocess.Popen(command)
+        self._stand_in = stand_in = subprocess.Popen([*self._with_cann, *command])
         while stand_in.poll() is None and not await _answers(address):
             await asyncio.sleep(0.1)
         self._lead_to(address)
