@@ -84,7 +84,6 @@ def _router_pod(
     flags = [f"--service={service}", *_limit_flags(router.limits), *_media_flags(media)]
     labels, account = common.labels(service, "router"), names.router(service)
     pod = proxy.pod(CONTAINER, flags, labels, account, drain_seconds, site)
-    pod["metadata"]["annotations"] = {contract.GUARDED_ANNOTATION: "true"}
     if router.api_key_secret:
         _mount_keys(service, pod["spec"], router.api_key_secret)
     buffered_mib = 2 * router.limits.max_buffered_bytes // 2**20
@@ -92,6 +91,8 @@ def _router_pod(
     merged: Object = merge(pod, router.pod_template)
     own = _own_container(merged)
     guard.mount_key(merged["spec"], own, service)
+    if guard.knows_keys(own["image"], site):
+        merged["metadata"].setdefault("annotations", {})[contract.GUARDED_ANNOTATION] = "true"
     # A quota on limits refuses a pod without them.
     limits.set_default(own, cpu="2", memory=f"{4096 + buffered_mib}Mi")
     _keep_within_limit(own, needed)

@@ -70,6 +70,9 @@ def test_engines_ask_for_no_key_that_their_routers_may_not_send(image, sends_key
     pod = pod_of(router={"podTemplate": template})
     assert bool(middleware(pod)) == sends_key
     assert (contract.GUARDED_ANNOTATION in pod["metadata"]["annotations"]) == sends_key
+    made = rendering.everything(Spec.model_validate(SPEC | {"router": {"podTemplate": template}}))
+    (router,) = (item["spec"]["template"] for item in made if item["kind"] == "Deployment")
+    assert (contract.GUARDED_ANNOTATION in router["metadata"].get("annotations", {})) == sends_key
 
 
 @pytest.mark.parametrize("given", [None, "0"])
