@@ -2,7 +2,8 @@
 
 import asyncio
 import contextlib
-from collections.abc import Iterator
+import time
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Final
 
@@ -146,7 +147,17 @@ class Effects:
         owner, pods = self.service.owner, self.service.pods + self.service.deployment_pods
         if is_needed or any(guard.KEY_VOLUME in (pod.trouble or "") for pod in pods):
             with self._noting("WriteRefused"):
-                await self.writer.children.create_secret(owner.adopt(guard.secret(owner.name)))
+                if await self.writer.children.create_secret(owner.adopt(guard.secret(owner.name))):
+                    await self._refresh_keys(pod for pod in pods if pod.guarded and pod.node)
+
+    async def _refresh_keys(self, pods: Iterable[Pod]) -> None:
+        """A new pod has only the new key, and the others' files would follow a minute later.
+
+        The kubelet refreshes a pod's volumes at once when the pod changes.
+        """
+        changed = {guard.KEY_MADE_ANNOTATION: str(time.time())}
+        for pod in pods:
+            await self.writer.children.annotate(self.service.owner, pod.name, changed)
 
     async def _add_missing_traits(self) -> None:
         """This comes before the routers' upgrade, as the old ones read the flags themselves."""

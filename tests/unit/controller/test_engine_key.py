@@ -36,6 +36,21 @@ async def test_the_key_is_made_once_and_again_only_if_it_is_gone():
     assert rig.secrets["chat-engine-key"]["stringData"] != first["stringData"]
 
 
+async def test_running_pods_are_made_to_read_a_key_that_was_made_anew():
+    rig = Rig()
+    await rig.settle()
+    (running,) = rig.of_kind("Pod")
+    for replicas, is_deleted in ((2, False), (3, True)):
+        if is_deleted:
+            rig.secrets.clear()
+        rig.writes.clear()
+        rig.edit(decode={"replicas": replicas})
+        await rig.reconcile()
+        pod_writes = [write for write in rig.writes if write[1].startswith("pods/")]
+        assert (pod_writes[0] == ("PATCH", running.partition("/default/")[2])) == is_deleted
+        await rig.settle()
+
+
 async def test_status_names_an_instance_without_the_key_until_it_is_replaced():
     rig, path, _ = await with_a_released_pod()
     lacking = rig.status.condition("EnginesGuarded")
