@@ -1,7 +1,7 @@
 """What a service should run, from its accepted spec, its roles' counts and its status."""
 
 import time
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 from typing import Self
 
@@ -59,6 +59,12 @@ def _served(service: ServiceSnapshot, recorded: Recorded) -> Revision | None:
     return service.revisions.get(name or "")
 
 
+def _restored(service: ServiceSnapshot, roles: Iterable[str]) -> dict[str, int]:
+    """The count that each role had at least, of those for which a restore has brought late pods."""
+    pods, late = service.engine_pods, service.late_pods
+    return {role: count for role in roles if (count := recovery.restored_count(role, pods, late))}
+
+
 def _asked(
     service: ServiceSnapshot, revision: Revision, controls: Controls, instances: list[Instance]
 ) -> dict[str, int]:
@@ -66,8 +72,8 @@ def _asked(
     for role in revision.templates:
         if found := service.get(ROLE_KIND, names.scalable_role(service.owner.name, role)):
             scaled[role] = found.detail.replicas
-        if restored := recovery.restored_count(role, service.engine_pods, service.late_pods):
-            scaled[role] = min(MAX_REPLICAS, max(restored, scaled.get(role, 0)))
+    for role, restored in _restored(service, revision.templates).items():
+        scaled[role] = min(MAX_REPLICAS, max(restored, scaled.get(role, 0)))
     return scaling.asked(controls, revision.templates, scaled, instances)
 
 
@@ -103,7 +109,7 @@ class Desired:
             recorded_counts = {
                 role: (status.replicas or {}).get(role, n) for role, n in asked.items()
             }
-            asked |= scaler.replicas(controls, recorded_counts)
+            asked |= scaler.replicas(controls, recorded_counts, at_least=_restored(service, asked))
         goal = rollout.Goal(
             work=scaler.work if scaler else {},
             revision=revision.name,

@@ -66,15 +66,21 @@ class Scaler:
     def status(self) -> Autoscaling:
         return self._shown
 
-    def replicas(self, controls: Controls, otherwise: Mapping[str, int]) -> Mapping[str, int]:
+    def replicas(
+        self, controls: Controls, otherwise: Mapping[str, int], *, at_least: Mapping[str, int]
+    ) -> Mapping[str, int]:
         """The count of each autoscaled role. One that is new to the scaler begins as it is."""
         known = {**otherwise, **self._state.replicas}
+        raised = {role: count for role, count in at_least.items() if count > known[role]}
+        known |= raised
         counts = {
             role: min(max(known[role], bounds.min), bounds.max)
             for role, bounds in (controls.autoscale or {}).items()
             if role in known
         }
-        self._state = replace(self._state, replicas=counts)
+        # Without a record of its needs, a role keeps its count for one start time.
+        needed_at = {r: needs for r, needs in self._state.needed_at.items() if r not in raised}
+        self._state = replace(self._state, replicas=counts, needed_at=needed_at)
         # A report may come before the rest of this reconciliation.
         self._roles = {
             name: replace(role, bounds=(controls.autoscale or {}).get(name))

@@ -131,11 +131,12 @@ async def test_a_deleted_role_returns_with_its_count(count, suspend):
     assert rig.objects[path]["spec"] == {"replicas": count}
 
 
+@pytest.mark.parametrize("decode", [{}, {"autoscale": {"max": 4}}])
 @pytest.mark.parametrize("late", [["1"], ["0", "1"]])
-async def test_a_pod_that_a_restore_brings_late_is_adopted(monkeypatch, late):
+async def test_a_pod_that_a_restore_brings_late_is_adopted(monkeypatch, late, decode):
     monkeypatch.setattr(reconciler, "RESTORE_SECONDS", 0)
     rig = await running(decode={"replicas": 2})
-    await edited(rig, decode={}, timeouts={"drainSeconds": 1})
+    await edited(rig, decode=decode, timeouts={"drainSeconds": 1})
     await rig.settle()
     pods = {path: pod["metadata"]["uid"] for path, pod in rig.of_kind("Pod").items()}
     strip_owners(rig)
