@@ -3,12 +3,13 @@
 import asyncio
 import logging
 import time
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Mapping
 from typing import Any, TypeVar
 
 from ascend_operator.api.base import Object
-from ascend_operator.controller import superpods
+from ascend_operator.controller import rivals, superpods
 from ascend_operator.controller.kinds import KINDS
+from ascend_operator.controller.queue import Key
 from ascend_operator.controller.snapshot import ServiceSnapshot
 from ascend_operator.lifecycle import capacity, observed
 from ascend_operator.lifecycle.causes import Cause
@@ -17,7 +18,7 @@ from ascend_operator.lifecycle.observed import Pod
 from ascend_operator.plan import names
 from ascend_operator.render import engine_pod, limits
 from ascend_operator.render.revision import Template
-from ascend_runtime.kube import TRANSIENT_ERRORS, Kube, path_of
+from ascend_runtime.kube import TRANSIENT_ERRORS, ApiError, Kube, path_of
 
 T = TypeVar("T")
 
@@ -118,6 +119,24 @@ class Lookups:
             elif refusal := gangs.get(gang):
                 problems[record.name] = Cause("Unschedulable", f"Unschedulable: {refusal}")
         return problems
+
+    async def rival(self, service: ServiceSnapshot, services: Mapping[Key, Object]) -> str | None:
+        """Another party's waiting pod that would take devices which the service freed."""
+        namespace, selector = service.owner.namespace, "spec.nodeName="
+
+        async def read() -> list[Object]:
+            try:
+                return await self._kube.items("/api/v1/pods", fieldSelector=selector)
+            except ApiError as error:
+                if error.status != 403:
+                    raise
+            # The operator is confined to some namespaces.
+            return await self._kube.items(KINDS["Pod"].path(namespace), fieldSelector=selector)
+
+        unplaced = await self._shared(f"unplaced pods beside {namespace}", _EVENT_SECONDS, read)
+        if unplaced is None:
+            return "(if there is one: pods cannot be listed)"
+        return rivals.among(unplaced, service, await self._nodes(), services)
 
     async def _misfit(self, template: Template) -> Cause | None:
         if (nodes := await self._nodes()) is None:

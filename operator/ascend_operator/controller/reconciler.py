@@ -1,7 +1,7 @@
 """Brings one service a step closer to its spec: adopt, accept, decide, record, act."""
 
 import time
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import NamedTuple
 
@@ -19,7 +19,7 @@ from ascend_operator.controller.queue import Key
 from ascend_operator.controller.scaler import Scaler
 from ascend_operator.controller.snapshot import ServiceSnapshot
 from ascend_operator.controller.writer import Writer
-from ascend_operator.lifecycle import events
+from ascend_operator.lifecycle import events, room
 from ascend_operator.lifecycle.causes import Cause
 from ascend_operator.lifecycle.conditions import Verdict
 from ascend_operator.lifecycle.repair import RepairContext
@@ -61,6 +61,14 @@ class _Decision(NamedTuple):
     desired: Desired
     template_of: TemplateOf
     downloads: ModelCache
+
+
+def _seeks_room(service: ServiceSnapshot, recorded: Recorded, desired: Desired) -> bool:
+    """Whether a new instance waits for devices while an old one holds some."""
+    new = [r for r in recorded.instances if desired.goal.is_met_by(r, recorded.template_of)]
+    # The records are those of the last step, so the pods may know it first.
+    is_waiting = any(map(room.lacks_room, new)) or any(p.unschedulable for p in service.engine_pods)
+    return is_waiting and 0 < len(new) < len(recorded.instances)
 
 
 def _status_for(
@@ -198,6 +206,9 @@ class Reconciler:
             memory.scaler = Scaler(service.status, partial(self._cache.on_change, key))
         recorded, keys = Recorded.of(service), self._cache.gateway_keys
         desired = Desired.of(service, recorded, revision, controls, self._site, keys, memory.scaler)
+        if _seeks_room(service, recorded, desired):
+            rival = await self._lookups.rival(service, self._cache.services)
+            desired = replace(desired, goal=replace(desired.goal, rival=rival))
         downloads = ModelCache(service, recorded.instances, desired.goal)
         blockers = await self._lookups.placement_problems(service) | memory.refused
         goal = await downloads.advance(recorded.template_of, self._lookups, memory.refused)
@@ -225,8 +236,8 @@ class Reconciler:
             await effects.create_task_pod(pod)
         delays = [step.look_again_at - time.time()] if step.look_again_at else []
         delays += filter(None, [downloads.look_again_in])
-        if step.to_start or desired.outdated:
-            # Something that we have written may have come and gone unseen.
+        if step.to_start or desired.outdated or desired.goal.rival:
+            # Something that we have written may have come and gone unseen, and so may a rival.
             delays.append(acceptance.RETRY_SECONDS)
         return [0] if effects.is_batch_full else delays
 

@@ -1,14 +1,17 @@
 """What status says: the conditions, each with its real cause."""
 
 from collections import Counter
+from dataclasses import replace
 from datetime import UTC, datetime
 from typing import Literal, NamedTuple
 
-from ascend_operator.api.status import Condition, Instance
+from ascend_operator.api.status import Condition, Instance, Status
 from ascend_operator.lifecycle import pace, rollout, room
 from ascend_operator.lifecycle.causes import Cause
 from ascend_operator.lifecycle.observed import Pod
 from ascend_operator.lifecycle.scaling import staying
+
+_RIVAL = "No old instance stops for it, since its devices would go to the waiting pod"
 
 
 class Verdict(NamedTuple):
@@ -152,7 +155,11 @@ def progressing(
         if goal.rollout.paused:
             return Verdict("False", "Paused", left)
         if trouble:
-            return Verdict("False", "Stalled", f"{left}, held up by the new instance {trouble[1]}")
+            message = f"{left}, held up by the new instance {trouble[1]}"
+            unrivalled = replace(goal, rival=None)
+            if goal.rival and any(_awaits_room(r, instances, unrivalled) for r in current):
+                message = f"{message.rstrip('.')}. {_RIVAL} {goal.rival}"
+            return Verdict("False", "Stalled", message)
         if _holds_canary(instances, goal, template_of):
             return Verdict("False", "Canary", f"{left}, until spec.rollout.canary is removed")
         return Verdict("True", "RollingOut", left)
@@ -162,6 +169,12 @@ def progressing(
     if trouble:
         return Verdict("False", "Stalled", trouble[1])
     return Verdict("True", "Starting", "Instances are starting or draining")
+
+
+def will_make_room(status: Status) -> bool:
+    """Whether a service's rollout will stop its own instances for those that find no devices."""
+    progress = status.condition("Progressing")
+    return progress is not None and (progress.reason == "RollingOut" or _RIVAL in progress.message)
 
 
 def not_accepted(accepted: Verdict) -> Verdict:

@@ -49,7 +49,7 @@ def _is_lone(goal: Goal, role: str) -> bool:
 def may_go_in_place(goal: Goal, role: str) -> bool:
     """Whether an old instance may stop first, should a new one find no room beside it."""
     must_keep_serving = goal.rollout.max_surge or canary_size(goal, role)
-    is_allowed = goal.rollout.max_unavailable > 0 and not goal.trial.failures
+    is_allowed = goal.rollout.max_unavailable > 0 and not (goal.trial.failures or goal.rival)
     return is_allowed and not (_is_lone(goal, role) and must_keep_serving)
 
 

@@ -76,6 +76,8 @@ class Goal:
     trial: Trial = field(default_factory=Trial)
     # By instance, the tokens that it holds or owes, where that is known.
     work: Mapping[str, int] = field(default_factory=dict)
+    # Another party's waiting pod, which would take the devices that an old instance freed.
+    rival: str | None = None
 
     def is_met_by(self, record: Instance, template_of: TemplateOf) -> bool:
         """Whether the instance runs the wanted template, whichever revision it came from."""
