@@ -113,7 +113,7 @@ def _record(state: State, report: Report, ahead_seconds: float) -> State:
 def _size(state: State, roles: Mapping[str, Role], scaling: Scaling, ahead: float) -> Sizing:
     history, targets = state.history, scaling.targets or Targets()
     expected = forecast.to_prepare_for(history, ahead, state.headroom)
-    speed, pace = prefill.speed(history), decode.pace(history)
+    speed, pace = prefill.speed(history), decode.pace(history, targets.token_seconds)
     needed, unreachable = {}, []
     if pace:
         role, target = roles["decode"], targets.token_seconds
@@ -126,7 +126,11 @@ def _size(state: State, roles: Mapping[str, Role], scaling: Scaling, ahead: floa
     if speed:
         name, target = "prefill" if "prefill" in roles else "decode", targets.first_token_seconds
         durations, step = [s / speed for s in state.prompt_sizes], roles[name].ranks_per_instance
-        ranks = prefill.ranks_needed(expected.prompt_tokens / speed, durations, target, step)
+        usual = forecast.usual(history, ahead)
+        ranks = max(
+            prefill.ranks_needed(rates.prompt_tokens / speed, durations, target, step, misses)
+            for rates, misses in ((usual, prefill.MISSES), (expected, prefill.MISSES_IN_A_BURST))
+        )
         needed[name] = max(needed.get(name, 0), ranks // step)
         is_telling = target is not None and len(durations) >= _TELLING_PROMPTS
         if is_telling and prefill.share_too_long(durations, target or 0) > prefill.MISSES:

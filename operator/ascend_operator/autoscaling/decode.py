@@ -9,6 +9,8 @@ from ascend_operator.autoscaling.load import Load, Rates
 _FULLEST: Final = 0.9
 # Until the load has varied by about this share, half of a step's time is put down to the load.
 _TELLING_SPREAD: Final = 0.05
+# Fewer minutes than this give no slope that could justify more instances within the target.
+_TELLING_MINUTES: Final = 3
 # The requests under way vary by the root of their number, and ranks allow for this many times it.
 _DEVIATIONS: Final = 1.0
 
@@ -23,7 +25,7 @@ class Pace(NamedTuple):
         return self.empty + self.per_held * held
 
 
-def pace(minutes: Sequence[Load]) -> Pace | None:
+def pace(minutes: Sequence[Load], target: float | None) -> Pace | None:
     """The line that fits the minutes in which tokens were generated."""
     points = [
         (load.held_token_seconds / load.decode_rank_seconds, load.token_seconds / load.tokens)
@@ -33,6 +35,8 @@ def pace(minutes: Sequence[Load]) -> Pace | None:
     if not points:
         return None
     held, step = (sum(values) / len(points) for values in zip(*points, strict=True))
+    if len(points) < _TELLING_MINUTES and target is not None and step < target:
+        return Pace(step, 0)
     spread = sum((x - held) ** 2 for x, _ in points) / len(points)
     together = sum((x - held) * (y - step) for x, y in points) / len(points)
     doubt = (_TELLING_SPREAD * held) ** 2

@@ -46,6 +46,11 @@ def usual_requests(minutes: Sequence[Load], ahead_seconds: float) -> float:
     return max(0, min(level + max(0, per_minute) * ahead_seconds / 60, 2 * later))
 
 
+def usual(minutes: Sequence[Load], ahead_seconds: float) -> Rates:
+    """The work of those requests."""
+    return rates(usual_requests(minutes, ahead_seconds), sizes(minutes))
+
+
 def surprise(minutes: Sequence[Load], ahead_seconds: float) -> float | None:
     """The present rate of requests over the forecast from one start time ago, if there was one."""
     then = minutes[: -max(_NOW, round(ahead_seconds / 60))]

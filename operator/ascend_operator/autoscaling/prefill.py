@@ -10,8 +10,8 @@ from ascend_operator.autoscaling.load import Load
 _USUAL_USE: Final = 0.85
 # A target is for 99% of requests.
 MISSES: Final = 0.01
-# Ranks are sized for a burst, which is rare, so more of its requests may be late.
-_MISSES_IN_A_BURST: Final = 0.1
+# A burst is rare, so more of its requests may be late.
+MISSES_IN_A_BURST: Final = 0.25
 _FULLEST: Final = 0.95
 
 
@@ -34,7 +34,9 @@ def _chance_of_waiting(ranks: int, work: float) -> float:
     return blocked / (1 - work / ranks * (1 - blocked))
 
 
-def ranks_needed(work: float, durations: Sequence[float], target: float | None, step: int) -> int:
+def ranks_needed(
+    work: float, durations: Sequence[float], target: float | None, step: int, misses: float
+) -> int:
     """Ranks for `work` seconds of computing each second, in multiples of `step`.
 
     A wait in a queue has a nearly exponential tail, which long prompts stretch.
@@ -47,6 +49,6 @@ def ranks_needed(work: float, durations: Sequence[float], target: float | None, 
     while True:
         decay = (ranks - work) / stretch
         too_late = sum(math.exp(-decay * slack) for slack in slacks) / len(slacks)
-        if _chance_of_waiting(ranks, work) * too_late <= _MISSES_IN_A_BURST:
+        if _chance_of_waiting(ranks, work) * too_late <= misses:
             return ranks
         ranks += step

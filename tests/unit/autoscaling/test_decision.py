@@ -77,7 +77,7 @@ def test_a_tight_target_adds_instances_and_an_unreachable_one_is_not_chased():
         service = Service(Scaling(targets=Targets(**targets)))
         return service.run(traffic(4), 5), service.sizing.unreachable
 
-    assert sized(first_token_seconds=1.2, token_seconds=0.015) == ((7, 3), ())
+    assert sized(first_token_seconds=1.2, token_seconds=0.015) == ((9, 3), ())
     assert sized(first_token_seconds=0.5) == ((5, 1), ("firstTokenSeconds",))
     assert sized(token_seconds=0.005) == ((5, 1), ("tokenSeconds",))
 
@@ -104,6 +104,14 @@ def test_a_restarted_scaler_a_rollout_and_a_lack_of_devices_hold_the_count():
 def test_a_report_that_lacks_a_router_can_only_wake(part, after):
     state = decision.without_full_report(Service(prefill=0, decode=3).state, part, 10**6)
     assert tuple(state.replicas.values()) == after
+
+
+@pytest.mark.parametrize("seed", [2, 3, 4])
+def test_a_scaler_that_has_just_begun_adds_nothing_to_a_role_that_is_within_its_target(seed):
+    pick = random.Random(seed)
+    requests = autoscaling_world.day(autoscaling_world.seeded_lengths(pick), pick, 6, hours=1)
+    outcome = autoscaling_world.World(requests, 600, autoscaling.FIRST).run(autoscaling.ours(600))
+    assert max(outcome.instances["decode"]) == autoscaling.FIRST["decode"]
 
 
 def test_a_simulated_morning_meets_the_targets_on_less_than_fixed_sizing():
