@@ -40,8 +40,8 @@ def test_operators_have_the_schemas_of_the_pinned_wheel():
             "Option pre_tokens",
         ),
         (
-            lambda: torch_npu.npu_rotary_mul(X, X, X, "interleave"),
-            "npu_rotary_mul with rotary_mode='interleave'",
+            lambda: torch_npu.npu_rotary_mul(X, X, X, "quarter"),
+            "npu_rotary_mul with rotary_mode='quarter'",
         ),
     ],
 )

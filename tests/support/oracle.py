@@ -10,6 +10,11 @@ import sys
 from dataclasses import dataclass
 from pathlib import Path
 
+# The module that loads the judge of a model type, if it is not `quantised`.
+_NETWORKS = {
+    "deepseek_v4": "families.deepseek_v4",
+}
+
 
 @dataclass(frozen=True)
 class Answer:
@@ -38,6 +43,11 @@ class Verdict:
     def agrees_within_w8a8_rounding(self):
         """One flipped rounding can move a single token far, so errors go by their median."""
         return statistics.median(self.errors) < 0.02 and max(self.shortfalls) < 0.15
+
+    @property
+    def agrees_beside_an_int8_indexer(self):
+        """At a near tie it also attends to another entry, which moves that token further still."""
+        return statistics.median(self.errors) < 0.03 and max(self.shortfalls) < 0.3
 
     def __repr__(self):
         return (
@@ -104,8 +114,9 @@ def _load(folder):
 
 
 @functools.cache
-def _load_quantised(folder):
-    return importlib.import_module("quantised").load(Path(folder))
+def _load_network(folder):
+    model_type = json.loads(Path(folder, "config.json").read_text())["model_type"]
+    return importlib.import_module(_NETWORKS.get(model_type, "quantised")).load(Path(folder))
 
 
 def _answer(folder, prompt, count):
@@ -181,7 +192,7 @@ def _with_other_experts(network, ids, position):
 
 def _score(folder, prompt, tokens):
     """Each token's log-probability, and how far the best token leads it."""
-    network, ids = _load_quantised(folder), prompt + tokens
+    network, ids = _load_network(folder), prompt + tokens
     logprobs = network.logits(ids)[len(prompt) - 1 : -1].log_softmax(-1)
     own = logprobs[range(len(tokens)), tokens]
     shortfalls = (logprobs.amax(-1) - own).tolist()
@@ -192,7 +203,7 @@ def _score(folder, prompt, tokens):
 
 
 def _accepted_drafts(folder, prompt, tokens, speculative_tokens):
-    network, ids = _load_quantised(folder), prompt + tokens
+    network, ids = _load_network(folder), prompt + tokens
     hidden, known, steps = network.hidden(ids), len(prompt) + 1, []
     while known < len(ids):
         drafts = network.drafts(hidden[: known - 1], ids[1:known], speculative_tokens)

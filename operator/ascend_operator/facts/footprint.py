@@ -17,6 +17,9 @@ _COUNTED_FAMILIES = (
     "qwen2",
     "qwen3",
 )
+# DeepSeek-V4's two compression ratios, and how many rows of its cache one token's state takes.
+_LIGHT_RATIO, _HEAVY_RATIO = 4, 128
+_LIGHT_STATE_ROWS, _HEAVY_STATE_ROWS = 16, 4
 
 
 class Weights(NamedTuple):
@@ -113,6 +116,25 @@ def cached_values(shape: Shape, tokens: int, tensor: int) -> float:
     if shape.latent_rank:
         return positions * (shape.latent_rank + (shape.rotary_size or 0))
     return positions * 2 * -(-cache_heads(shape) // tensor) * head_size(shape)
+
+
+def compressed_cache_bytes(shape: Shape, tokens: int, in_flight: int, draft_layers: int) -> float:
+    """What vllm-ascend reserves on each rank for one request to DeepSeek-V4, on an A2 or A3.
+
+    All its caches draw on one pool, whose rows span every indexed layer and every draft layer.
+    The compressors' float32 states and the windows stay there for all the tokens in flight.
+    """
+    indexed = round((shape.index_layers or 0) * _LIGHT_RATIO)
+    windows = -(-((shape.layers or 0) + draft_layers) // max(indexed, 1))
+    rows = tokens / _LIGHT_RATIO + tokens / _HEAVY_RATIO
+    for rows_per_token, kept in (
+        (windows, shape.window or 0),
+        (_LIGHT_STATE_ROWS, 2 * _LIGHT_RATIO),
+        (_HEAVY_STATE_ROWS, _HEAVY_RATIO),
+    ):
+        rows += rows_per_token * min(tokens, in_flight + kept)
+    # A row has room for 16-bit keys, and for int8 index keys with their 16-bit scale.
+    return rows * (indexed + draft_layers) * (2 * head_size(shape) + (shape.index_size or 0) + 2)
 
 
 def index_values(shape: Shape, tokens: int) -> float:

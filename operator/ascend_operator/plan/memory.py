@@ -9,6 +9,7 @@ from ascend_operator.engines.values import as_integer
 from ascend_operator.facts import chips, footprint, quantization
 from ascend_operator.facts.footprint import Weights
 from ascend_operator.facts.model import Checkpoint, Shape
+from ascend_operator.plan import batches
 from ascend_operator.plan.resolved import ResolvedRole, ResolvedService
 
 GIB: Final = 2**30
@@ -20,6 +21,8 @@ _FLOOR_OF_OTHER_FAMILIES = 0.2
 _FLOOR_OF_CHECKPOINT = 0.9
 # Some indexes state the size that 8-bit weights would have at 16 bits.
 _OVERSTATED = 1.8
+# vLLM schedules the next step while one runs.
+_STEPS_IN_FLIGHT = 2
 
 
 @dataclass(frozen=True)
@@ -209,7 +212,7 @@ def _index_bits(role: ResolvedRole) -> int:
         return 4
     by_option = role.profile.behaviour.sparse_cache_by_option and role.is_on("enable_sparse_li_c8")
     # DeepSeek-V4's index is always quantised.
-    return 8 if kind.endswith("8") or by_option or role.shape.compressed_layers else 16
+    return 8 if kind.endswith("8") or by_option else 16
 
 
 def _state_bytes(service: ResolvedService, role: ResolvedRole) -> float:
@@ -230,9 +233,14 @@ def _cache(service: ResolvedService, role: ResolvedRole, tokens: int) -> Bytes:
     )
     certain = 1 if footprint.is_counted_exactly(shape) else _FLOOR_OF_OTHER_FAMILIES
     floor = values * fewest / 8 / sharing / sizes.prefill_context * certain
+    if shape.compressed_layers:
+        drafts = (shape.prediction_layers or 0) if role.speculation else 0
+        in_flight = _STEPS_IN_FLIGHT * batches.limits(role)[0]
+        reserved = footprint.compressed_cache_bytes(shape, tokens, in_flight, drafts)
+        return Bytes(floor, reserved / sharing)
     draft = service.facts.draft if service.facts and role.speculation else None
     drafting = draft.shape if draft else _prediction_layers(role)
-    if drafting and not drafting.compressed_layers:
+    if drafting:
         values += footprint.cached_values(drafting, tokens, sizes.tensor)
     index = footprint.index_values(shape, tokens) * _index_bits(role)
     return Bytes(floor, (values * bits + index) / 8 / sharing + _state_bytes(service, role))

@@ -228,7 +228,8 @@ class Recording:
         if operator.namespace == "c10d":
             return self._add_collective(operator, args, kwargs)
         written, returns = written_by(operator, args, kwargs), operator._schema.returns
-        only_writes = not returns or len(written) == len(returns)
+        gives_new = "out" not in kwargs and any(each.alias_info is None for each in returns)
+        only_writes = not returns or (len(written) == len(returns) and not gives_new)
         if only_writes and torch.Tag.inplace_view not in operator.tags:
             self.launch(str(operator), operator, args, kwargs)
             return None if not returns else written[0] if len(written) == 1 else tuple(written)

@@ -223,6 +223,9 @@ _DESCRIPTIONS = frozenset(
 
 def _handle(function: Any, args: Arguments, options: Options) -> Any:
     if isinstance(function, _OPERATORS) and not torch.compiler.is_compiling():
+        if "device" in options and str(function).startswith("_C_ascend"):
+            # vllm-ascend passes a device's name, in which ours cannot be told from the host.
+            options = {name: value for name, value in options.items() if name != "device"}
         # Autograd would run an operator such as ours whole, before a dispatch mode saw it.
         with torch._C._AutoDispatchBelowAutograd():
             return _call(function, args, options)

@@ -113,6 +113,11 @@ def test_a_hybrid_model_keeps_a_state_for_each_drafted_token():
     assert halved == 10 * layer + state / 2
 
 
-def test_deepseek_v4_caches_a_window_compressed_keys_and_an_index():
-    rows = 43 * 128 + 21 * 4096 / 4 + 20 * 4096 / 128
-    assert _request_bytes("DeepSeek-V4-Flash-W8A8") == rows * 512 * 2 + 21 * 4096 / 4 * 128
+def test_deepseek_v4_reserves_its_compressors_states_for_the_tokens_of_two_steps():
+    def request_bytes(step):
+        return _request_bytes("DeepSeek-V4-Flash-W8A8", f"--max-num-batched-tokens={step}")
+
+    row = 21 * (512 * 2 + 128 + 2)
+    entries, windows, states = 4096 / 4 + 4096 / 128, 3 * (512 + 128), 16 * 520 + 4 * 640
+    assert request_bytes(256) == row * (entries + windows + states)
+    assert request_bytes(4096) == request_bytes(8192) == row * (entries + 23 * 4096)

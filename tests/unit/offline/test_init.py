@@ -127,7 +127,7 @@ def test_a_family_has_its_flags_on_any_layout(init, model, chip, nodes, parsers,
         assert (given["--tool-call-parser"], given.get("--reasoning-parser")) == parsers
         assert ((found := args.speculation(given)) and args.speculation_method(found)) == method
         assert given.get("--enable-prefix-caching", True) or splits
-    assert ("has not served" in remarks) == (model != "Qwen3-235B-A22B-W8A8")
+    assert ("has not served" in remarks) == (not model.startswith(("DeepSeek-V4", "Qwen3-235B")))
 
 
 def test_the_user_decides_whether_to_split(init):

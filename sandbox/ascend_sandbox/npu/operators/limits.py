@@ -17,12 +17,17 @@ _ATTENTION = {"query": _HALVES_OR_TESTS, "key": _HALVES_OR_TESTS, "block_table":
 _GROUPED_SWIGLU = {"x": _INT8, "x_scale": _FLOAT32, "group_list": _INT64}
 _MC2 = {"expert_ids": _INT32, "x_active_mask": (torch.bool,)}
 _PICKING = _ATTENTION | {"actual_seq_lengths_query": _INT32}
+_STEP = {"cu_seqlens_q": _INT32, "metadata": _INT32}
 _LORA_SHRINK = {"x": _HALVES_OR_TESTS, "y": _FLOAT32}
 _LORA_EXPAND = {"x": _FLOAT32, "y": _HALVES_OR_TESTS}
 
 DATA_TYPES: Final[dict[str, dict[str, tuple[torch.dtype, ...]]]] = {
     "bgmv_expand": _LORA_EXPAND | {"indices": _INT64},
     "bgmv_shrink": _LORA_SHRINK | {"indices": _INT64},
+    "compressor": {"x": _HALVES, "wkv": _HALVES, "cu_seqlens": _INT32, "start_pos": _INT32}
+    | dict.fromkeys(("state_cache", "ape", "norm_weight", "rope_cos"), _FLOAT32),
+    "moe_gating_top_k_hash": {"x": _FLOATS, "input_ids": _INT32 + _INT64},
+    "npu_hc_pre_v2": {"x": (torch.bfloat16,), "hc_fn": _FLOAT32},
     "sgmv_expand": _LORA_EXPAND | {"lora_indices": _INT64},
     "sgmv_shrink": _LORA_SHRINK | {"lora_indices": _INT64},
     "dispatch_ffn_combine": {
@@ -65,6 +70,12 @@ DATA_TYPES: Final[dict[str, dict[str, tuple[torch.dtype, ...]]]] = {
     "npu_quant_matmul": {"pertoken_scale": _FLOAT32},
     "npu_sparse_flash_attention": _PICKING
     | {"sparse_indices": _INT32, "actual_seq_lengths_kv": _INT32},
+    "npu_quant_lightning_indexer_v2": _STEP
+    | {"query": _INT8, "key": _INT8, "block_table": _INT32, "seqused_k": _INT32}
+    | dict.fromkeys(("weights", "query_dequant_scale", "key_dequant_scale"), (torch.float16,)),
+    "npu_rms_norm_dynamic_quant": {"x": _HALVES, "gamma": _HALVES},
+    "npu_sparse_attn_sharedkv": _STEP
+    | {"q": _HALVES, "ori_kv": _HALVES, "cmp_kv": _HALVES, "sinks": _FLOAT32, "seqused_kv": _INT32},
     "transpose_kv_cache_by_block": {"blockIDs": _INT64},
 }
 

@@ -8,10 +8,23 @@ from ascend_sandbox.npu.operators.registry import models, require
 
 @models("npu")
 def npu_rotary_mul(input: Tensor, r1: Tensor, r2: Tensor, rotary_mode: str) -> Tensor:
-    """Rotate each lane of the first half with its partner in the second."""
-    require("rotary_mode", rotary_mode, "half")
+    """Rotate each lane of the first half with its partner in the second, or with its neighbour."""
+    require("rotary_mode", rotary_mode, "half", "interleave")
+    if rotary_mode == "interleave":
+        partners = torch.stack([-input[..., 1::2], input[..., 0::2]], dim=-1).flatten(-2)
+        return (input * r1 + partners * r2).to(input.dtype)
     first, second = input.chunk(2, dim=-1)
     return input * r1 + torch.cat([-second, first], dim=-1) * r2
+
+
+@models("_C_ascend")
+def inplace_partial_rotary_mul(
+    x: Tensor, r1: Tensor, r2: Tensor, rotary_mode: str, partial_slice: list[int], negate_sin: bool
+) -> None:
+    """Rotate a part of each head, or rotate it back."""
+    require("rotary_mode", rotary_mode, "interleave")
+    lanes = x[..., slice(*partial_slice)]
+    lanes.copy_(npu_rotary_mul(lanes.float(), r1, -r2 if negate_sin else r2, rotary_mode))
 
 
 @models("npu")

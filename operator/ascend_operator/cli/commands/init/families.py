@@ -92,6 +92,7 @@ _DEEPSEEK_V4 = Family(
     speculation=(Speculation("dspark", 5, "block", eager=True), Speculation("mtp", 1, eager=True)),
     split_nodes={"A2": 4, "A3": 2, "A5": 2},
     quantised_index=True,
+    served=True,
 )
 _DEEPSEEK_V3 = Family(
     "DeepSeek-V3",
