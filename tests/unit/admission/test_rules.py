@@ -754,6 +754,10 @@ unused-token
 """
 
 
+def test_a_bfloat16_model_on_310p_is_refused_and_not_only_warned_of():
+    assert rules(judge("accelerator: 310P").errors) == {"310p-dtype"}
+
+
 def test_released_waivers_stay_valid():
     assert judge({"waive": RELEASED_WAIVERS.split()}).accepted
 

@@ -74,6 +74,11 @@ def test_ending_keeps_its_own_reason_into_status(status, cause, reason):
     assert verdict.reason == reason and cause in verdict.message
 
 
+def test_a_new_scheduler_is_reached_by_a_rollout_and_not_by_deleting_the_service():
+    advice = pod(**NOT_ADMITTED).ending
+    assert "aisctl restart" in advice and "delete" not in advice
+
+
 def test_volcano_is_not_advised_to_a_pod_that_it_placed():
     assert "volcanoType" not in pod({"schedulerName": "volcano"}, **NOT_ADMITTED).ending
 

@@ -120,6 +120,7 @@ RESTRICTED = {"name": "team", "labels": {"pod-security.kubernetes.io/enforce": "
         ([node("a", A2, podCIDR="fd00::/64")], {}, "error", "IPv6 address first on a"),
         ([], {"namespace": {"metadata": RESTRICTED}}, "warning", "namespace team pod-security"),
         ([], {"installed": {"n/o": "{}"}}, "error", "Pool a2 of the installed operator does not"),
+        ([], {"installed": {"n/o": "{}"}}, "error", "run aisctl restart on those"),
         ([], {"installed": {"n/o": '{"later": 1}'}}, "warning", "are not of this release"),
         (
             [node("a", {CHIP: "910B2C"}, 16)],

@@ -13,6 +13,8 @@ from ascend_operator.api.site import Site
 from ascend_operator.api.spec import ModelCache
 from ascend_operator.cli import terminal
 from ascend_operator.cli.errors import CommandError
+from ascend_operator.controller.cache import Child
+from ascend_operator.controller.kinds import REVISION_KIND
 from ascend_operator.lifecycle import observed
 from ascend_operator.qualify import target
 from ascend_operator.qualify.backend import GateError
@@ -101,6 +103,9 @@ async def _uses(kube: Kube) -> _Uses:
     services = await kube.items(path_of(API_VERSION, SERVICE_KIND))
     in_use = {key for service in services for key in _revisions_in_use(service)}
     for item in revisions:
+        # Anyone may put a service's label on anything.
+        if Child.of(REVISION_KIND, item).problem:
+            continue
         namespace, name = item["metadata"]["namespace"], item["metadata"]["name"]
         uses = found.now if (namespace, name) in in_use else found.earlier
         for role in (item.get("data") or {}).get("roles", {}).values():
