@@ -60,7 +60,9 @@ def test_a_grouped_product_unpacks_4_bit_weights_and_overwrites_its_rows():
         return torch_npu.npu_grouped_matmul(
             *([rows], [weights.stored]),
             **{"scale": [scales], "bias": [corrections], "per_token_scale": [steps], **GROUPS},
-            split_item=2, group_type=0, output_dtype=torch.float16,
+            split_item=2,
+            group_type=0,
+            output_dtype=torch.float16,
         )[0][:6].float()
 
     expected, scales = products(real, weights.real[EXPERT_OF_ROW]), weights.scales.unsqueeze(1)
@@ -98,8 +100,14 @@ def test_the_first_half_of_a_w8a8_expert_with_a_limit_a_slope_and_a_bias():
     )
     found = ASCEND.npu_dequant_swiglu_quant(
         sums,
-        weight_scale=weights.steps, activation_scale=steps, group_index=COUNTS,
-        quant_mode=1, swiglu_mode=1, clamp_limit=1, glu_alpha=1.7, glu_bias=1,
+        weight_scale=weights.steps,
+        activation_scale=steps,
+        group_index=COUNTS,
+        quant_mode=1,
+        swiglu_mode=1,
+        clamp_limit=1,
+        glu_alpha=1.7,
+        glu_bias=1,
     )
     gate, up = gate_up[:, :WIDTH].clamp(max=1), gate_up[:, WIDTH:].clamp(-1, 1)
     assert_rounds_to(gate * (1.7 * gate).sigmoid() * (up + 1), *found)

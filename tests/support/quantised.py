@@ -161,7 +161,7 @@ def _largest_inputs(network):
     return largest
 
 
-def _quantised_parts(name, weight, largest_input):
+def int8_parts(name, weight, largest_input):
     step = (weight.abs().amax(1, keepdim=True) / 127).bfloat16()
     integers = (weight / step).round().clamp(-127, 127).to(torch.int8)
     parts = {"weight": integers, "weight_scale": step, "weight_offset": torch.zeros_like(step)}
@@ -192,7 +192,8 @@ def _four_bit_parts(name, weight):
     }
 
 
-def save(config, folder, expert_bits=8):
+def save(config, folder, expert_bits=8, dynamic=False):
+    """With `dynamic`, attention's projections are W8A8_DYNAMIC too."""
     torch.manual_seed(0)
     network = Network(config)
     _randomise(network)
@@ -205,8 +206,10 @@ def save(config, folder, expert_bits=8):
             parts = {leaf: weight if "e_score" in key else weight.bfloat16()}
         elif expert_bits == 4 and ".experts." in name and f"layers.{network.depth}." not in name:
             kind, parts = "W4A8_DYNAMIC", _four_bit_parts(name, weight)
+        elif dynamic:
+            kind, parts = "W8A8_DYNAMIC", int8_parts(name, weight, None)
         else:
-            parts = _quantised_parts(name, weight, largest.get(name))
+            parts = int8_parts(name, weight, largest.get(name))
         tensors |= {f"{name}.{part}": value.contiguous() for part, value in parts.items()}
         description |= {f"{name}.{part}": kind for part in parts}
     if expert_bits == 4:

@@ -1,4 +1,4 @@
-"""GLM-5.2 and DeepSeek-V3.2, each in float32 and in W8A8, with an MTP layer."""
+"""GLM-5.2 and DeepSeek-V3.2, each in float32 and in W8A8, with an MTP layer, and a W4A8 GLM."""
 
 import json
 
@@ -67,4 +67,8 @@ def save(target):
         quantised.save(config(), target / f"{name}-w8a8")
         for folder in (name, f"{name}-w8a8"):
             make_models.word_tokenizer().save_pretrained(target / folder)
-    _allow_an_int8_index_cache(target / "glm-5.2-w8a8")
+    # Dynamic projections take vllm-ascend's fused preprocessing, and static ones its plain steps.
+    quantised.save(glm(), target / "glm-5.2-w4a8c8", expert_bits=4, dynamic=True)
+    make_models.word_tokenizer().save_pretrained(target / "glm-5.2-w4a8c8")
+    for folder in ("glm-5.2-w8a8", "glm-5.2-w4a8c8"):
+        _allow_an_int8_index_cache(target / folder)

@@ -14,6 +14,7 @@ _FLOATS = (*_HALVES, torch.float32)
 _HALVES_OR_TESTS = _FLOATS
 _INT8, _INT32, _INT64, _FLOAT32 = (torch.int8,), (torch.int32,), (torch.int64,), (torch.float32,)
 _ATTENTION = {"query": _HALVES_OR_TESTS, "key": _HALVES_OR_TESTS, "block_table": _INT32}
+_INT8_ATTENTION = {"query": _HALVES, "key": _INT8, "sparse_indices": _INT32, "block_table": _INT32}
 _GROUPED_SWIGLU = {"x": _INT8, "x_scale": _FLOAT32, "group_list": _INT64}
 _MC2 = {"expert_ids": _INT32, "x_active_mask": (torch.bool,)}
 _PICKING = _ATTENTION | {"actual_seq_lengths_query": _INT32}
@@ -46,6 +47,7 @@ DATA_TYPES: Final[dict[str, dict[str, tuple[torch.dtype, ...]]]] = {
         "weight_scale": _FLOAT32,
         "activation_scale": _FLOAT32,
     },
+    "npu_dynamic_block_quant": {"x": _HALVES},
     "npu_dynamic_quant": {"input": _HALVES},
     "npu_fused_infer_attention_score": _ATTENTION,
     "npu_fused_infer_attention_score_v2": _ATTENTION,
@@ -53,6 +55,8 @@ DATA_TYPES: Final[dict[str, dict[str, tuple[torch.dtype, ...]]]] = {
     "npu_grouped_matmul": {"group_list": _INT64},
     "npu_interleave_rope": {"x": _HALVES_OR_TESTS},
     "npu_lightning_indexer": _PICKING | {"actual_seq_lengths_key": _INT32},
+    "npu_kv_quant_sparse_flash_attention": _INT8_ATTENTION,
+    "npu_kv_quant_sparse_flash_attention_vllm": _INT8_ATTENTION,
     "npu_mla_prolog_v3": {
         "weight_uk": (torch.bfloat16,),
         "cache_index": _INT64,
@@ -67,6 +71,11 @@ DATA_TYPES: Final[dict[str, dict[str, tuple[torch.dtype, ...]]]] = {
     "npu_moe_token_permute": {"tokens": _FLOATS + _INT8, "indices": _INT32 + _INT64},
     "npu_moe_token_unpermute": {"permuted_tokens": _FLOATS, "sorted_indices": _INT32},
     "npu_mrope": {"positions": _INT64, "query": _FLOATS},
+    "npu_quant_lightning_indexer": {
+        "query": _INT8,
+        "key": _INT8,
+        **dict.fromkeys(("weights", "query_dequant_scale", "key_dequant_scale"), (torch.float16,)),
+    },
     "npu_quant_matmul": {"pertoken_scale": _FLOAT32},
     "npu_sparse_flash_attention": _PICKING
     | {"sparse_indices": _INT32, "actual_seq_lengths_kv": _INT32},
