@@ -38,11 +38,36 @@ def _hot_prefix(dice: random.Random, ids: Iterator[int]) -> Iterator[list[int]]:
         yield [*(hot if dice.random() < 0.9 else ()), *islice(ids, dice.randint(1, 8))]
 
 
+def _agents(dice: random.Random, ids: Iterator[int]) -> Iterator[list[int]]:
+    """150 at a time, with one system prompt of 15,000 tokens, and 30 turns on average."""
+    system = list(islice(ids, 30))
+    histories: list[list[int]] = [[] for _ in range(150)]
+    while True:
+        history = dice.choice(histories)
+        if not history or dice.random() < 1 / 30 or len(history) > 250:
+            history[:] = [*system, *islice(ids, dice.randint(2, 20))]
+        history += islice(ids, min(math.ceil(2 * dice.lognormvariate(0, 1)), 60))
+        yield history
+
+
+def _documents(dice: random.Random, ids: Iterator[int]) -> Iterator[list[int]]:
+    """150 at a time, of up to 195,000 tokens, with four short questions on each on average."""
+    documents: list[list[int]] = [[] for _ in range(150)]
+    while True:
+        document = dice.choice(documents)
+        if not document or dice.random() < 1 / 4:
+            document[:] = islice(ids, min(math.ceil(50 * dice.lognormvariate(0, 1)), 380))
+        yield [*document, next(ids)]
+
+
 # Each with its requests a second.
 WORKLOADS: dict[str, tuple[Prompts, float]] = {
     "conversations": (_conversations, 5),
     "system-prompts": (_system_prompts, 7),
     "hot-prefix": (_hot_prefix, 12),
+    # So few that hardly any waits, and load alone would not spread them.
+    "agents": (_agents, 1),
+    "documents": (_documents, 2.5),
 }
 
 

@@ -116,6 +116,28 @@ def test_one_hot_prefix_reaches_every_rank_under_light_load(pairing):
     assert Counter(ports[-100:]) == dict.fromkeys(range(1, 5), 25)
 
 
+def test_agents_that_never_wait_still_use_every_ranks_cache():
+    fleet = fleet_of(pod("prefill-0", [1, 2, 3, 4]), pod("decode-0", [5]))
+    for rank in fleet.taking_prompts:
+        rank.cache_tokens = 100_000
+    balancer, system = Balancer(fleet), b"s" * 8000
+    # Their histories would fill one cache nearly twice.
+    histories = [system + b"%4d" % number * 4000 for number in range(44)]
+    first = [served_by(balancer, history) for history in histories]
+    assert set(first[:10]) == {1} and set(first) == {1, 2, 3, 4}
+    before = balancer.cached_tokens
+    assert [served_by(balancer, history + b"more") for history in histories] == first
+    assert balancer.cached_tokens - before > 0.85 * len(histories) * len(histories[0]) / 4
+
+
+def test_a_document_is_copied_only_once_it_has_been_asked_about_often():
+    balancer, document = four_prefill_ranks(), b"d" * 4096
+    first, _ = balancer.claim_path(prefix_of(document), ())
+    first.weigh(10_000, 0)
+    ports = [served_by(balancer, document + b"%d" % question) for question in range(4)]
+    assert ports == [1, 1, 1, 2]
+
+
 @pytest.mark.parametrize(
     ("labels", "tokens", "remembers"),
     [
@@ -269,12 +291,36 @@ async def two_routers(rig):
         yield peer, prefills
 
 
+async def hold_one(rig, prefills, prompt):
+    """Send a prompt that waits at a gate. The engine that has it is given before the other."""
+    gate = Gate()
+    for engine in prefills:
+        engine.scripts = [{"gate": gate}]
+    asking = asyncio.create_task(rig.post(prompt=prompt))
+    await gate.reached.wait()
+    first, second = sorted(prefills, key=lambda engine: not engine.bodies)
+    second.scripts = []
+    return asking, gate, first, second
+
+
+@pytest.mark.asyncio
+async def test_routers_that_choose_at_one_moment_take_different_ranks(rig, two_routers, clock):
+    peer, prefills = two_routers
+    for _ in range(2):
+        await clock.skip(1)
+        for router in (rig, peer):
+            await router.until_metric(1, "peers")
+    # From now on neither hears of the other's choice.
+    for router in (rig, peer):
+        router.set_pods(pod("decode-1", [engine.port for engine in prefills], pairing=None))
+        assert (await router.post()).status == 200
+    assert [len(engine.bodies) for engine in prefills] == [1, 1]
+
+
 @pytest.mark.asyncio
 async def test_routers_know_each_others_load_and_prefixes(rig, two_routers):
-    peer, (first, second) = two_routers
-    first.scripts = [{"gate": (gate := Gate())}]
-    asking = asyncio.create_task(rig.post(prompt="a" * 4094))
-    await gate.reached.wait()
+    peer, prefills = two_routers
+    asking, gate, first, second = await hold_one(rig, prefills, "a" * 4094)
     await peer.until_metric(1024 + 128, "rank_load_tokens", role="prefill", rank="most")
     assert await rig.metric("rank_load_tokens", role="prefill", rank="most") == 1024 + 128
     for prompt in ("b", "c", "a" * 5000):
@@ -287,6 +333,19 @@ async def test_routers_know_each_others_load_and_prefixes(rig, two_routers):
     await asking
     await peer.until_metric(0, "rank_load_tokens")
     assert await rig.metric("peers") == await peer.metric("peers") == 1
+
+
+@pytest.mark.asyncio
+async def test_waits_at_one_router_make_another_copy_the_prefix(rig, two_routers):
+    peer, prefills = two_routers
+    asking, gate, first, second = await hold_one(rig, prefills, "a" * 4094 + "b" * 4096)
+    for question in "123":
+        await rig.post(prompt="a" * 4094 + question)
+    await peer.until_metric(2048 + 128, "rank_load_tokens", role="prefill", rank="most")
+    await peer.post(prompt="a" * 4094 + "4")
+    assert (len(first.bodies), len(second.bodies)) == (4, 1)
+    gate.opened.set()
+    await asking
 
 
 @pytest.mark.asyncio

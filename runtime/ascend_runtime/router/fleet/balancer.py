@@ -9,13 +9,13 @@ A decode rank is chosen by the tokens that it holds.
 
 import asyncio
 import time
-from collections import OrderedDict
 from collections.abc import Callable, Collection
 from itertools import count
 from operator import attrgetter
 from typing import NoReturn
 
 from ascend_runtime.router.fleet.ranks import Fleet, Rank
+from ascend_runtime.router.fleet.tolls import Toll, Tolls
 from ascend_runtime.router.protocol.prefix import BLOCK_ENDS, NO_PREFIX, Prefix
 
 # A miss delays this request and those behind it, and its second copy pushes other prefixes out.
@@ -29,16 +29,21 @@ _HELD_PER_OWED = 8
 _GUESSED_CACHE_TOKENS = 2_000_000
 # For all ranks together, which bounds the memory of their cache models.
 MOST_BLOCKS = 400_000
-# A prefix's waits are halved in this many choices, so that only a popular one is copied.
-_WAIT_HALF_LIFE, _MOST_WAITS = 128, 4096
-# A copy of such a prefix is used again, so it is made far sooner than a miss is accepted.
-_WAIT_WEIGHT = 4
+# A copy of a popular prefix is used again, so it is made far sooner than a miss is accepted.
+_TOLL_WEIGHT = 4
+# A cache is crowded once it is this full, if it takes in this many times as much as another.
+_CROWDED_SHARE, _CROWDED_INTAKE = 0.5, 2
+# The caches' intakes are halved after this many prompts for each rank.
+_INTAKE_HALF_LIFE = 128
 _SUSPECT_SECONDS = 5
 
-# Is told of each change in this router's load on a rank, and of each prompt that it sends there.
-OnChange = Callable[[Rank, Prefix], None]
+# Is told of each change in this router's load on a rank.
+OnChange = Callable[[Rank], None]
+# Is told of each prompt that this router sends to a rank, with the toll of its cached prefix.
+OnPrompt = Callable[[Rank, Prefix, Toll | None], None]
 
 _by_held = attrgetter("held", "last_chosen")
+_intake_of = attrgetter("cache.intake")
 
 
 def work_of(rank: Rank) -> int:
@@ -64,7 +69,7 @@ class Claim:
             rank.held += more_held
             rank.own_held += more_held
             self.owed, self.held = owed, held
-            self._balancer.on_change(rank, NO_PREFIX)
+            self._balancer.on_change(rank)
 
     def prompt_is_computed(self) -> None:
         self.weigh(0, self.held)
@@ -116,7 +121,10 @@ class Balancer:
     """Chooses ranks. No choice awaits, so no drain query falls between choosing and counting."""
 
     def __init__(self, fleet: Fleet) -> None:
-        self.on_change: OnChange = lambda _rank, _prefix: None
+        self.on_change: OnChange = lambda _rank: None
+        self.on_prompt: OnPrompt = lambda _rank, _prefix, _toll: None
+        # This router's place among the service's routers, from 0.
+        self.router_number = 0
         # For each stream: the tokens that it began with, and how many it has generated since.
         self.growing: dict[Claim, tuple[int, Callable[[], int]]] = {}
         # The router's own estimate, for all prompts so far.
@@ -125,9 +133,8 @@ class Balancer:
         self._turns = count(1)
         # Sums over recent prompts, which give the bytes for a token.
         self._recent_bytes, self._recent_tokens = 4000.0, 1000.0
-        # By a prefix's last block: the work that requests have waited behind, to find it cached,
-        # and the choice at which that was last added to.
-        self._waits: OrderedDict[int, tuple[float, int]] = OrderedDict()
+        self._tolls = Tolls()
+        self._prompts_since_halving = 0
 
     async def run(self) -> NoReturn:
         """Bring the tokens that streams hold up to date, so that no single token has to."""
@@ -144,13 +151,16 @@ class Balancer:
         self._recent_bytes = 0.99 * self._recent_bytes + size
         self._recent_tokens = 0.99 * self._recent_tokens + prompt_tokens
 
-    def remember(self, rank: Rank, hashes: list[int]) -> None:
+    def remember(self, rank: Rank, hashes: list[int], toll: Toll | None = None) -> None:
         """Note that this router, or a peer, sends a prompt to a rank."""
         rank.last_chosen = next(self._turns)
+        if toll:
+            self._tolls.keep(toll, rank.last_chosen)
         # A prompt that outgrows the whole cache will be refused, and must not empty the model.
         if rank.takes_prompts and BLOCK_ENDS[len(hashes)] <= self._cache_bytes(rank):
             rank.cache.add(hashes)
             self._trim(rank)
+            self._fade_intakes()
 
     def serving(self, ranks: list[Rank], model: str | None) -> list[Rank]:
         """Those of the ranks that know the model. During a rollout only some have a new adapter."""
@@ -214,40 +224,62 @@ class Balancer:
         return best or unreachable
 
     def _claim_for_prompt(self, ranks: list[Rank], prefix: Prefix) -> Claim:
-        rank, cached_blocks = self._cheapest(ranks, prefix.hashes)
+        rank, cached_blocks, toll = self._cheapest(ranks, prefix)
         tokens, cached = self._tokens(prefix.size), self._tokens(BLOCK_ENDS[cached_blocks])
         self.prompt_tokens += tokens
         self.cached_tokens += cached
-        self.remember(rank, prefix.hashes)
-        self.on_change(rank, prefix)
+        self.remember(rank, prefix.hashes, toll)
+        self.on_prompt(rank, prefix, toll)
         held = 0 if rank.role == "prefill" else self._held_for(prefix)
         return Claim(self, rank, tokens - cached + _PREFILL_OVERHEAD, held)
 
-    def _cheapest(self, ranks: list[Rank], hashes: list[int]) -> tuple[Rank, int]:
-        """The rank of least cost, and how many of the prompt's blocks it has."""
-        last_first = hashes[::-1]
+    def _cheapest(self, ranks: list[Rank], prefix: Prefix) -> tuple[Rank, int, Toll | None]:
+        """The rank of least cost, its blocks of the prompt, and the longest match's toll."""
+        hashes, last_first = prefix.hashes, prefix.hashes[::-1]
         cached = [len(hashes) - rank.cache.missing(last_first) for rank in ranks]
         if len(ranks) == 1:
-            return ranks[0], cached[0]
+            return ranks[0], cached[0], None
         longest, works = max(cached), list(map(work_of, ranks))
-        # A prefix that many requests share would draw them all to one rank. Once they have waited
-        # there long enough to pay for a copy, the next of them takes it to another.
-        shared = hashes[longest - 1] if longest else -1
-        turn, (waited, then) = next(self._turns), self._waits.pop(shared, (0, 0))
-        waited *= 0.5 ** ((turn - then) / _WAIT_HALF_LIFE)
         weight = _MISS_WEIGHT * self._recent_tokens / self._recent_bytes
         savings = {blocks: weight * BLOCK_ENDS[blocks] for blocks in set(cached)}
-        savings[longest] -= _WAIT_WEIGHT * waited
-        costs = [
-            (work - savings[blocks], rank.last_chosen)
-            for rank, work, blocks in zip(ranks, works, cached, strict=True)
-        ]
-        chosen = costs.index(min(costs))
-        if longest and cached[chosen] == longest:
-            self._waits[shared] = waited + works[chosen] - min(works), turn
-            if len(self._waits) > _MOST_WAITS:
-                self._waits.popitem(last=False)
-        return ranks[chosen], cached[chosen]
+        # A prefix that many requests share would draw them all to one rank. Once their waits
+        # there, and what they push out of its cache, would pay for a copy, the next goes elsewhere.
+        toll = self._tolls.take(hashes[longest - 1], next(self._turns)) if longest else None
+        if toll:
+            savings[longest] -= _TOLL_WEIGHT * toll.tokens
+        costs = [work - savings[blocks] for work, blocks in zip(works, cached, strict=True)]
+        chosen = self._least_of(costs, ranks)
+        if toll:
+            toll.uses += 1
+            if cached[chosen] < longest:
+                toll.waited = toll.crowded = 0
+            else:
+                toll.waited += works[chosen] - min(works)
+                if self._is_crowded(ranks[chosen], ranks):
+                    toll.crowded += self._tokens(prefix.size - BLOCK_ENDS[longest])
+        return ranks[chosen], cached[chosen], toll
+
+    def _least_of(self, costs: list[float], ranks: list[Rank]) -> int:
+        """Equals take turns. Each router takes another, as several may choose at one moment."""
+        least = min(costs)
+        equals = [index for index, cost in enumerate(costs) if cost == least]
+        equals.sort(key=lambda index: ranks[index].last_chosen)
+        return equals[self.router_number % len(equals)]
+
+    def _is_crowded(self, rank: Rank, ranks: list[Rank]) -> bool:
+        """Under a light load nobody waits, and one system prompt would leave most caches unused."""
+        if rank.cache.held_bytes < _CROWDED_SHARE * self._cache_bytes(rank):
+            return False
+        least: int = min(map(_intake_of, ranks))
+        return rank.cache.intake > _CROWDED_INTAKE * least
+
+    def _fade_intakes(self) -> None:
+        ranks = self._fleet.taking_prompts
+        self._prompts_since_halving += 1
+        if self._prompts_since_halving >= _INTAKE_HALF_LIFE * len(ranks):
+            self._prompts_since_halving = 0
+            for rank in ranks:
+                rank.cache.intake //= 2
 
     def _tokens(self, size: int) -> int:
         return int(size * self._recent_tokens / self._recent_bytes)

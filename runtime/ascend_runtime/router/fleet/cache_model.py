@@ -12,7 +12,9 @@ class CacheModel:
     def __init__(self) -> None:
         # Each block's size, by its hash.
         self._blocks: OrderedDict[int, int] = OrderedDict()
-        self._bytes = 0
+        self.held_bytes = 0
+        # The bytes of recent new blocks. The more a cache takes in, the sooner it drops a prompt.
+        self.intake = 0
 
     def __len__(self) -> int:
         return len(self._blocks)
@@ -22,14 +24,15 @@ class CacheModel:
         return bisect_left(last_first, True, key=self._blocks.__contains__)
 
     def add(self, hashes: list[int]) -> None:
-        blocks = self._blocks
+        blocks, before = self._blocks, self.held_bytes
         for index in reversed(range(len(hashes))):
             if (block := hashes[index]) in blocks:
                 blocks.move_to_end(block)
             else:
                 blocks[block] = BLOCK_SIZES[index]
-                self._bytes += BLOCK_SIZES[index]
+                self.held_bytes += BLOCK_SIZES[index]
+        self.intake += self.held_bytes - before
 
     def trim(self, most_bytes: float, most_blocks: int) -> None:
-        while self._bytes > most_bytes or len(self._blocks) > most_blocks:
-            self._bytes -= self._blocks.popitem(last=False)[1]
+        while self.held_bytes > most_bytes or len(self._blocks) > most_blocks:
+            self.held_bytes -= self._blocks.popitem(last=False)[1]

@@ -19,6 +19,7 @@ from ascend_runtime import contract
 from ascend_runtime.kube import Object
 from ascend_runtime.router.fleet.balancer import Balancer
 from ascend_runtime.router.fleet.ranks import Fleet, Rank
+from ascend_runtime.router.fleet.tolls import Toll
 from ascend_runtime.router.protocol.prefix import BLOCK_SIZES, Prefix
 from ascend_runtime.router.settings import Settings
 
@@ -39,8 +40,8 @@ class Hint(msgspec.Struct, array_like=True):
     sender: int
     # A rank's address, with the tokens that it owes and holds for the sender.
     loads: list[tuple[str, _Tokens, _Tokens]]
-    # A rank's address, with the prompt that it was just sent.
-    prompt: tuple[str, _Hashes] | None
+    # A rank's address, with the prompt that it was just sent, and the toll of its cached prefix.
+    prompt: tuple[str, _Hashes, Toll | None] | None
 
 
 _HINTS = msgspec.msgpack.Decoder(Hint)
@@ -72,9 +73,9 @@ class Peers:
         self._own_address: tuple[str, int] | None = None
         self._loads: dict[tuple[int, Rank], _Load] = {}
         self._changed: dict[Rank, None] = {}
-        self._prompts: list[tuple[str, list[int]]] = []
+        self._prompts: list[tuple[str, list[int], Toll | None]] = []
         fleet.listeners.append(self._find_routers)
-        balancer.on_change = self._note_change
+        balancer.on_change, balancer.on_prompt = self._note_change, self._note_prompt
 
     async def run(self) -> NoReturn:
         """Repeat this router's loads, and forget those that their router no longer repeats."""
@@ -86,6 +87,7 @@ class Peers:
                 self._send()
                 stale = time.monotonic() - _FORGET_SECONDS
                 self.heard = {sender: at for sender, at in self.heard.items() if at > stale}
+                self._balancer.router_number = sum(sender < self._id for sender in self.heard)
                 for key in [key for key, load in self._loads.items() if load.heard_at <= stale]:
                     self._set_load(*key, _Load())
         finally:
@@ -115,13 +117,16 @@ class Peers:
         self._socket = plug
         self._loop.add_reader(plug, self._receive, plug)
 
-    def _note_change(self, rank: Rank, prefix: Prefix) -> None:
+    def _note_change(self, rank: Rank) -> None:
         if self._addresses:
             if not self._changed:
                 self._loop.call_soon(self._send)
             self._changed[rank] = None
-            if prefix.size:
-                self._prompts.append((rank.address, prefix.hashes))
+
+    def _note_prompt(self, rank: Rank, prefix: Prefix, toll: Toll | None) -> None:
+        self._note_change(rank)
+        if self._addresses and prefix.size:
+            self._prompts.append((rank.address, prefix.hashes, toll))
 
     def _send(self) -> None:
         loads = [(rank.address, rank.own_owed, rank.own_held) for rank in self._changed]
@@ -153,7 +158,7 @@ class Peers:
             if rank := ranks.get(address):
                 self._set_load(hint.sender, rank, _Load(owed, held, now))
         if hint.prompt and (rank := ranks.get(hint.prompt[0])):
-            self._balancer.remember(rank, hint.prompt[1])
+            self._balancer.remember(rank, *hint.prompt[1:])
 
     def _set_load(self, sender: int, rank: Rank, load: _Load) -> None:
         before = self._loads.pop((sender, rank), _Load())
