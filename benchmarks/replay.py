@@ -2,7 +2,8 @@
 
 It counts Python calls in vLLM, vllm-ascend, torch's modules and our runtime, and the times that
 the host waits for the device. Attention's step ends before sampling. The model is the small
-DeepSeek-V2 with 27 layers and random weights, and the batch has 8 requests.
+DeepSeek-V2, or the test model that an argument names, such as `glm-5.2`. It has 27 layers and
+random weights, and the batch has 8 requests.
 """
 
 import json
@@ -124,9 +125,11 @@ def _measure(model: Path) -> dict[str, list[Cost]]:
     return costs
 
 
-def main() -> None:
+def main(model: str = "deepseek-v2") -> None:
+    config = json.loads((models.folder() / model / "config.json").read_text())
+    # transformers derives the lists of each layer's kind again.
+    config = {name: value for name, value in config.items() if not name.endswith("_types")}
     with tempfile.TemporaryDirectory() as folder:
-        config = json.loads((models.folder() / "deepseek-v2" / "config.json").read_text())
         Path(folder, "config.json").write_text(json.dumps(config | {"num_hidden_layers": LAYERS}))
         costs = _measure(Path(folder))
     print(f"{'Python calls (host waits)':26}{'Eager':>14}{'Replay':>14}")
@@ -145,4 +148,4 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    main()
+    main(*sys.argv[1:])

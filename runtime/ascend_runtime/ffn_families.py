@@ -49,6 +49,7 @@ class Family:
 
 FAMILIES: Final = (
     Family(("DeepseekV2ForCausalLM", "DeepseekV3ForCausalLM"), in_first_release=True),
+    Family(("DeepseekV32ForCausalLM", "GlmMoeDsaForCausalLM")),
     Family(("LlamaForCausalLM",), in_first_release=True),
     Family(("Qwen2ForCausalLM", "Qwen3ForCausalLM", "Qwen3MoeForCausalLM"), in_first_release=True),
 )

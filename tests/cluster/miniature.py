@@ -5,6 +5,8 @@ from pathlib import Path
 
 import yaml
 
+from tests.support import models
+
 EXAMPLES = Path(__file__).parents[2] / "examples"
 # Each size is cut to at most this. Two ranks keep every kind of parallelism on.
 _FLAG_LIMITS = {"--max-num-seqs": 4, "--max-num-batched-tokens": 256}
@@ -27,20 +29,35 @@ def _shrunk_argument(argument):
     return argument
 
 
-def spec_of(example, checkpoint):
-    """The spec of `examples/EXAMPLE.yaml`, on a checkpoint of the claim `models`."""
+def _shrunk_sizes(sizes):
+    """Data parallelism stays only where a role has no other kind."""
+    others = {kind: _RANKS for kind in ("tensor", "pipeline", "prefillContext") if kind in sizes}
+    return sizes | others | {"data": 1 if others else _RANKS}
+
+
+def _shrunk_variables(role, checkpoint):
+    for variable in role.get("env", ()):
+        if variable["name"] == "OMP_NUM_THREADS":
+            yield variable | {"value": "1"}
+        elif variable["name"] != "VLLM_PP_LAYER_PARTITION":
+            yield variable
+        elif "pipeline" in role["parallelism"]:
+            config = json.loads((models.folder() / checkpoint / "config.json").read_text())
+            yield variable | {"value": f"{config['num_hidden_layers'] - 1},1"}
+
+
+def spec_of(example, checkpoint, **parallelism):
+    """The spec of `examples/EXAMPLE.yaml`, on a checkpoint of the claim `models`.
+
+    A role that is named takes that parallelism in place of its own.
+    """
     spec = yaml.safe_load((EXAMPLES / f"{example}.yaml").read_text())["spec"]
     spec["model"] |= {"uri": f"pvc://models/{checkpoint}", "maxLength": _LENGTH}
-    for role in filter(None, map(spec.get, ("prefill", "decode", "ffn"))):
+    for name in spec.keys() & {"prefill", "decode", "ffn"}:
+        role = spec[name]
         if "replicas" in role:
             role["replicas"] = 1
-        sizes = role["parallelism"]
-        if "tensor" in sizes:
-            sizes |= {"tensor": _RANKS, "data": 1}
-        else:
-            sizes["data"] = _RANKS
+        role["parallelism"] = parallelism.get(name) or _shrunk_sizes(role["parallelism"])
         role["args"] = list(map(_shrunk_argument, role["args"]))
-        for variable in role.get("env", ()):
-            if variable["name"] == "OMP_NUM_THREADS":
-                variable["value"] = "1"
+        role["env"] = list(_shrunk_variables(role, checkpoint))
     return spec

@@ -208,6 +208,7 @@ def config(**changes):
     top = {
         "compilation_config": graphs(),
         "lora_config": None,
+        "attention_config": SimpleNamespace(hisparse_config=None),
         "speculative_config": None,
         "additional_config": {},
     }
@@ -233,6 +234,7 @@ def config(**changes):
             "static kernels",
         ),
         ({"speculative_config": SimpleNamespace(method="eagle")}, "speculative decoding"),
+        ({"additional_config": {"sparse_kv_offload_config": {"enabled": True}}}, "KV offload"),
         ({"pipeline_parallel_size": 2}, "pipeline parallelism"),
         ({"decode_context_parallel_size": 2}, "context parallelism"),
         (

@@ -172,6 +172,23 @@ def test_transformers_backend():
     assert "if i not in self.attention_fusers" in inspect.getsource(Base)
 
 
+def test_indexer_buffers():
+    from vllm_ascend.attention.indexer import AscendSFAIndexerMetadataBuilder
+
+    from ascend_runtime.compat import indexer_buffers
+
+    builder = object.__new__(AscendSFAIndexerMetadataBuilder)
+    slots, bounds = torch.zeros(8), torch.zeros(3)
+
+    def sets_for_three_cuts():
+        halves = [Mock(slot_mapping=slots[cut:], query_start_loc=bounds) for cut in (1, 2, 3)]
+        return len(set(map(builder._metadata_buffer_key, halves)))
+
+    assert sets_for_three_cuts() == 3
+    indexer_buffers.bound([[Mock(metadata_builders=[builder])]])
+    assert sets_for_three_cuts() == 1
+
+
 def test_partial_weights():
     from vllm.model_executor.models.utils import AutoWeightsLoader
 

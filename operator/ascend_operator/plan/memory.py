@@ -240,9 +240,10 @@ def _cache(service: ResolvedService, role: ResolvedRole, tokens: int) -> Bytes:
         return Bytes(floor, reserved / sharing)
     draft = service.facts.draft if service.facts and role.speculation else None
     drafting = draft.shape if draft else _prediction_layers(role)
+    index = footprint.index_values(shape, tokens) * _index_bits(role)
     if drafting:
         values += footprint.cached_values(drafting, tokens, sizes.tensor)
-    index = footprint.index_values(shape, tokens) * _index_bits(role)
+        index += footprint.index_values(drafting, tokens) * _index_bits(role)
     return Bytes(floor, (values * bits + index) / 8 / sharing + _state_bytes(service, role))
 
 

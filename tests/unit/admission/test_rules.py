@@ -349,10 +349,13 @@ BROKEN = [
         "ffn: {}, " + option("parallelism: {tensor: 2, expert: true}", enable_flashcomm1=True),
         LITE,
     ),
-    *(
-        ("ffn-model", "ffn", "ffn: {}", name)
-        for name in (VISION, HYBRID, "GLM-5", "Mixtral-8x7B-v0.1")
+    (
+        "ffn-feature",
+        "decode.args[0]",
+        "ffn: {}, " + args("--attention-config.hisparse_config.device_buffer_size=4096"),
     ),
+    ("ffn-model", "ffn", "ffn: {}, runtime: {release: 0.30.0rc2}", "GLM-5"),
+    *(("ffn-model", "ffn", "ffn: {}", name) for name in (VISION, HYBRID, "Mixtral-8x7B-v0.1")),
     ("ffn-args", "ffn.args[0]", "ffn: {args: [--uvicorn-log-level=info]}"),
     ("ffn-args", "ffn.args[0]", "ffn: {args: [--max-num-seqs=4]}"),
     ("ffn-args", "ffn.args[0]", f"ffn: {{{drafting('mtp')}}}", LITE, {"prediction_layers": 1}),

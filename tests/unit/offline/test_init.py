@@ -127,7 +127,8 @@ def test_a_family_has_its_flags_on_any_layout(init, model, chip, nodes, parsers,
         assert (given["--tool-call-parser"], given.get("--reasoning-parser")) == parsers
         assert ((found := args.speculation(given)) and args.speculation_method(found)) == method
         assert given.get("--enable-prefix-caching", True) or splits
-    assert ("has not served" in remarks) == (not model.startswith(("DeepSeek-V4", "Qwen3-235B")))
+    has_served = model.startswith(("DeepSeek-V4", "GLM", "Qwen3-235B"))
+    assert ("has not served" in remarks) != has_served
 
 
 def test_the_user_decides_whether_to_split(init):

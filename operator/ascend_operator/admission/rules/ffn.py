@@ -41,8 +41,8 @@ NETWORK = Rule(
 )
 FEATURE = Rule(
     "ffn-feature",
-    "With an FFN role there is no LoRA, pooling, EPLB, fine-grained tensor parallelism or sequence "
-    "parallelism, and no speculation but MTP on decode.",
+    "With an FFN role there is no LoRA, pooling, EPLB, sparse KV offload, fine-grained tensor "
+    "parallelism or sequence parallelism, and no speculation but MTP on decode.",
 )
 MODEL = Rule(
     "ffn-model",
@@ -66,7 +66,7 @@ _ONE_ROLE = "Remove spec.ffn and spec.decode.dbo."
 
 
 def _features(role: ResolvedRole) -> Findings:
-    given, additional = role.settings, "--additional-config"
+    given, additional, attention = role.settings, "--additional-config", "--attention-config"
     drafts = role.name == "decode" and role.speculation is not None
     by_mtp = drafts and args.speculation_method(role.speculation or {}) == "mtp"
     for feature, flags, present in (
@@ -76,6 +76,8 @@ def _features(role: ResolvedRole) -> Findings:
         ("expert load balancing", ("--enable-eplb",), given.get("--enable-eplb")),
         ("expert load balancing", (additional,), role.option("eplb_config")),
         ("fine-grained tensor parallelism", (additional,), role.option("finegrained_tp_config")),
+        ("sparse KV offload", (additional,), role.is_on("sparse_kv_offload_config.enabled")),
+        ("sparse KV offload", (attention,), role.key(attention, "hisparse_config")),
         ("xlite graphs", (additional,), role.is_on("xlite_graph_config.enabled")),
     ):
         if present:

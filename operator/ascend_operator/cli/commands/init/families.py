@@ -146,6 +146,7 @@ FAMILIES: Final = (
         "deepseek_v3",
         "deepseek_v32",
         (Speculation("mtp", 1),),
+        served=True,
     ),
     replace(_one_name("Kimi-K2", "DeepseekV3For", "kimi_k2"), in_name="kimi", served=True),
     replace(_DEEPSEEK_V3, name="DeepSeek-R1", reasoning_parser="deepseek_r1", in_name="r1"),
@@ -161,6 +162,7 @@ FAMILIES: Final = (
     replace(
         _one_name("GLM-5 to 5.3", "GlmMoeDsa", "glm47", _GLM_MTP),
         split_nodes={"A2": 8, "A3": 4, "A5": 4},
+        served=True,
     ),
     replace(
         _one_name("GLM-5.3-Flash", "Glm5Next", "glm47", _GLM_MTP),
