@@ -21,6 +21,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from unittest.mock import patch
 
+from PIL import Image
 from prometheus_client.parser import text_string_to_metric_families
 from vllm import SamplingParams
 from vllm.engine.arg_utils import AsyncEngineArgs
@@ -66,6 +67,8 @@ class Request:
     # Arrives once the workload has produced this many tokens; equal values arrive in one step.
     after: int = 0
     abort_after: int | None = None
+    # What the prompt's placeholder stands for.
+    image: Path | None = None
 
 
 @dataclass
@@ -125,6 +128,8 @@ class _Engine:
         rank = request.rank if self.data_parallel else None
         try:
             prompt = {"prompt_token_ids": request.prompt}
+            if request.image:
+                prompt["multi_modal_data"] = {"image": Image.open(request.image)}
             async for output in self.llm.generate(prompt, greedy, name, data_parallel_rank=rank):
                 (choice,) = output.outputs
                 result.tokens = list(choice.token_ids)

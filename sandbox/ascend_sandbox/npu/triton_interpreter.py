@@ -1,5 +1,6 @@
 """Triton kernels run in Triton's own interpreter, taught the Ascend dialect."""
 
+import operator
 import os
 from types import ModuleType, SimpleNamespace
 from typing import Any
@@ -9,7 +10,6 @@ import wrapt
 
 from ascend_sandbox.npu import graphs, recording, streams
 from ascend_sandbox.npu.device import CORES
-from ascend_sandbox.npu.modules import refusing
 from ascend_sandbox.npu.triton_shortcuts import SHORTCUTS
 
 
@@ -43,6 +43,21 @@ def _launch(interpret: Any, executor: Any, args: Any, kwargs: Any) -> None:
             run(*args, **kwargs)
 
 
+def _window(offsets: Any, sizes: Any, strides: Any) -> tuple[slice, ...]:
+    axes = (map(operator.index, axis) for axis in zip(offsets, sizes, strides, strict=True))
+    return tuple(slice(start, start + size * step, step) for start, size, step in axes)
+
+
+def _widened(bfloat16: Any) -> Any:
+    return (bfloat16.astype("uint32") << 16).view("float32")
+
+
+def _narrowed(float32: Any) -> Any:
+    """The bits of the nearest bfloat16, with ties going to the even one."""
+    bits = float32.view("uint32")
+    return ((bits + 0x7FFF + (bits >> 16 & 1)) >> 16).astype("uint16")
+
+
 def _adapt(triton: ModuleType) -> None:
     import triton.language as tl
     from triton.language.semantic import TritonSemantic
@@ -50,8 +65,20 @@ def _adapt(triton: ModuleType) -> None:
 
     triton.backends.backends["ascend"] = SimpleNamespace(driver=_Driver, compiler=None)
     triton.runtime.driver.set_active(_Driver())
-    for name in ("insert_slice", "extract_slice"):
-        setattr(tl, name, refusing(f"triton.language.{name}"))
+
+    def extract_slice(block: Any, offsets: Any, sizes: Any, strides: Any) -> Any:
+        part = block.handle.data[_window(offsets, sizes, strides)].copy()
+        kind = tl.block_type(block.dtype, list(part.shape))
+        return tl.tensor(interpreter.TensorHandle(part, block.dtype), kind)
+
+    def insert_slice(block: Any, part: Any, offsets: Any, sizes: Any, strides: Any) -> Any:
+        if part.dtype != block.dtype:
+            raise TypeError(f"insert_slice takes no {part.dtype} for a block of {block.dtype}")
+        whole = block.handle.data.copy()
+        whole[_window(offsets, sizes, strides)] = part.handle.data
+        return tl.tensor(interpreter.TensorHandle(whole, block.dtype), block.type)
+
+    tl.extract_slice, tl.insert_slice = extract_slice, insert_slice
 
     def get_element(block: Any, indices: Any) -> Any:
         element = block.handle.data[tuple(map(int, indices))].reshape(1)
@@ -82,13 +109,10 @@ def _adapt(triton: ModuleType) -> None:
         *operands, operation = args
         if operands[0].dtype.scalar != tl.bfloat16:
             return operate(*args, **kwargs)
-        wide = [(each.data.astype("uint32") << 16).view("float32") for each in operands]
-        result = operation(*wide)
+        result = operation(*(_widened(each.data) for each in operands))
         if result.dtype == bool:
             return interpreter.TensorHandle(result, tl.int1)
-        bits = result.view("uint32")
-        nearest_even = (bits + 0x7FFF + (bits >> 16 & 1)) >> 16
-        return interpreter.TensorHandle(nearest_even.astype("uint16"), tl.bfloat16)
+        return interpreter.TensorHandle(_narrowed(result), tl.bfloat16)
 
     # The interpreter searches and patches all of the language at each call, and then undoes it.
     # Nothing is ever compiled here, so the patches can stay.
@@ -100,6 +124,17 @@ def _adapt(triton: ModuleType) -> None:
 
     patched_modules: set[str] = set()
     wrapt.wrap_function_wrapper(interpreter, "_patch_lang", patch_once)
+
+    # It also cuts a float32 short, where a device rounds it.
+    def round_bfloat16(cast: Any, _builder: Any, args: Any, kwargs: Any) -> Any:
+        source, target = args[0], args[1].scalar
+        if (source.dtype.scalar, target) == (tl.float32, tl.bfloat16):
+            return interpreter.TensorHandle(_narrowed(source.data), target)
+        if (source.dtype.scalar, target) == (tl.bfloat16, tl.float32):
+            return interpreter.TensorHandle(_widened(source.data), target)
+        return cast(*args, **kwargs)
+
+    wrapt.wrap_function_wrapper(interpreter, "InterpreterBuilder.cast_impl", round_bfloat16)
     wrapt.wrap_function_wrapper(interpreter, "InterpreterBuilder.binary_op", widen_bfloat16)
     wrapt.wrap_function_wrapper(interpreter, "InterpreterBuilder.binary_op", label_comparisons)
     wrapt.wrap_function_wrapper(interpreter, "GridExecutor.__call__", _launch)

@@ -8,6 +8,7 @@ from ascend_sandbox.npu.operators import (
     basic,
     compressed_attention,
     compressor,
+    delta_net,
     encoders,
     experts,
     fused_mc2,
@@ -49,5 +50,6 @@ __all__ = [
 def install(torch_npu: ModuleType) -> None:
     """Define the operators in torch, and under the names that vllm-ascend imports."""
     registry.register_all(torch_npu)
+    delta_net.install()
     # CANN's own package comes only with CANN. torch-npu binds this kernel with the same names.
     provide("cann_ops_transformer", mla_prolog=torch_npu.npu_mla_prolog_v3)

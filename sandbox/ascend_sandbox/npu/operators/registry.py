@@ -119,6 +119,17 @@ def _kernels(namespace: str, operators: dict[str, str]) -> dict[str, Callable[..
     return kernels
 
 
+def define(namespace: str, model: Callable[..., None], written: tuple[str, ...]) -> None:
+    """Define an operator for which upstream has no schema, with its model's own signature."""
+    name = model.__name__
+    schema = name + torch.library.infer_schema(model, mutates_args=written)
+    library = torch.library.Library(namespace, "FRAGMENT")
+    _libraries.append(library)
+    library.define(schema)
+    kernel = _kernel(f"{namespace}::{name}", torch._C.parse_schema(schema), model)
+    library.impl(name, kernel, "CompositeExplicitAutograd")
+
+
 def register_all(torch_npu: ModuleType) -> None:
     """Define every operator that upstream has, with its model or with a refusal."""
     known = schemas.load().namespaces
