@@ -52,6 +52,11 @@ FAMILIES: Final = (
     Family(("DeepseekV32ForCausalLM", "GlmMoeDsaForCausalLM")),
     Family(("LlamaForCausalLM",), in_first_release=True),
     Family(("Qwen2ForCausalLM", "Qwen3ForCausalLM", "Qwen3MoeForCausalLM"), in_first_release=True),
+    Family(
+        ("Qwen3_5ForConditionalGeneration", "Qwen3_5MoeForConditionalGeneration"),
+        attention=("self_attn", "linear_attn"),
+        towers=("visual",),
+    ),
 )
 
 BY_ARCHITECTURE: Final = {name: family for family in FAMILIES for name in family.architectures}

@@ -25,6 +25,7 @@ def configure(argv: list[str]) -> tuple[VllmConfig, int]:
     parser.add_argument("--port", type=int, required=True, help="serves /health and /metrics")
     parsed = parser.parse_args(argv)
     parsed.model, parsed.skip_tokenizer_init = parsed.model_tag, True
+    parsed.language_model_only = True  # Images and sounds are encoded beside attention.
     if parsed.data_parallel_size > 1:
         # With no engine to coordinate them, ranks meet as vLLM's offline data parallelism does.
         os.environ.update(

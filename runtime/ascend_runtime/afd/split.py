@@ -42,6 +42,8 @@ class Vote(NamedTuple):
     only_decodes: bool
     may_replay: bool = False
     requests: int = 1
+    # The tokens of an eager step's first half, if it must not end at the middle.
+    first_half: int = 0
 
 
 def stage_count(votes: list[Vote], thresholds: Thresholds | None) -> int:
@@ -54,7 +56,7 @@ def stage_count(votes: list[Vote], thresholds: Thresholds | None) -> int:
 
 
 def eager(votes: list[Vote], rank: int, stages: int) -> tuple[Stage, ...]:
-    """Return this rank's stages of an eager step. Each rank cuts at its own middle.
+    """Return this rank's stages of an eager step. Each rank cuts at or near its own middle.
 
     No busy rank pads, since a half with no real token crashes MLA's fused preprocessing.
     """
@@ -64,7 +66,8 @@ def eager(votes: list[Vote], rank: int, stages: int) -> tuple[Stage, ...]:
     else:
         # An idle rank runs a token in each half.
         tokens = [max(vote.tokens, SMALLEST_SPLIT) for vote in votes]
-        by_stage = [tuple(n // 2 for n in tokens), tuple(n - n // 2 for n in tokens)]
+        first = tuple(vote.first_half or n // 2 for vote, n in zip(votes, tokens, strict=True))
+        by_stage = [first, tuple(n - cut for n, cut in zip(tokens, first, strict=True))]
     return tuple(Stage(0 if idle else counts[rank], counts[rank], counts) for counts in by_stage)
 
 

@@ -24,6 +24,8 @@ class Elsewhere(torch.nn.Module):
     experts = None
     n_logical_experts = n_physical_experts = n_local_physical_experts = 0
     n_routed_experts = n_shared_experts = n_redundant_experts = 0
+    # What Qwen3.5's layers read from a dense MLP, to quantise its input along with the norm.
+    gate_up_proj = None
 
     def tie_weights(self, _embedding: Any) -> "Elsewhere":
         return self
