@@ -1,4 +1,4 @@
-"""Qwen3.5 on an A3, against transformers: gated delta nets, M-RoPE, a vision tower and MTP."""
+"""Qwen3.5 on an A3, against transformers, and beside an FFN role against the stock engine."""
 
 import itertools
 import random
@@ -149,3 +149,45 @@ def test_a_fault_in_any_operator_model_shows(engine, model, oracle):
         results = generate(engine, requests)
         engine.rpc("mend")
         assert not judge(oracle, model, requests, results).agrees_within_w8a8_rounding, fault
+
+
+@pytest.fixture(scope="module")
+def instance(model):
+    layout = Layout(model, dtype="bfloat16", chip="A3", graphs=(2, 4), engine=ENGINE)
+    with Instance(layout) as own:
+        own.wait_until_started().rpc("start_recording")
+        yield own
+
+
+def run(instance, requests, *, replay):
+    """The results, the steps, and how many drafts were accepted at each position."""
+    instance.call("reset_prefix_cache")
+    instance.rpc("allow_replay", replay)
+    instance.rpc("forget_steps")
+    before = instance.call("accepted_drafts")
+    results = generate(instance, requests)
+    accepted = [n - m for m, n in zip(before, instance.call("accepted_drafts"), strict=True)]
+    return results, instance.rpc("take_steps")[0], accepted
+
+
+@pytest.mark.parametrize("mode", ["eager", "replay"])
+def test_split_steps_equal_the_stock_engine_bit_for_bit(expected, instance, mode):
+    results, steps, accepted = run(instance, REQUESTS, replay=mode == "replay")
+    assert (results, accepted) == expected
+    split = [step for step in steps if len(step["stages"]) == 2]
+    assert mode in {step["mode"] for step in split if max(step["scheduled"]) == 1 + DRAFTS}
+    first_halves = [(sorted(step["scheduled"]), step["stages"][0][0]) for step in split]
+    assert any(cut not in itertools.accumulate(lengths) for lengths, cut in first_halves)
+
+
+def test_the_vision_tower_stays_with_attention(instance, model, oracle):
+    assert_sees_images(instance, oracle, model)
+    assert instance.metric("ffn", "weight_bytes", of="attention") == 0
+
+
+@pytest.mark.parametrize("fix", ["recurrent_states", "split_point"])
+def test_answers_silently_change_without_a_fix(expected, instance, fix):
+    instance.rpc("remove_fix", fix)
+    results, _, _ = run(instance, REQUESTS[:3], replay=False)
+    instance.rpc("restore_fix")
+    assert [each.tokens for each in results] != [each.tokens for each in expected[0][:3]]

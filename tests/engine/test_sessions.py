@@ -207,6 +207,7 @@ def config(**changes):
     parallel |= {"use_sequence_parallel_moe": False, "enable_eplb": False}
     top = {
         "compilation_config": graphs(),
+        "cache_config": SimpleNamespace(use_replayssm=False),
         "lora_config": None,
         "attention_config": SimpleNamespace(hisparse_config=None),
         "speculative_config": None,
@@ -236,6 +237,7 @@ def config(**changes):
         ({"speculative_config": SimpleNamespace(method="eagle")}, "speculative decoding"),
         ({"additional_config": {"sparse_kv_offload_config": {"enabled": True}}}, "KV offload"),
         ({"pipeline_parallel_size": 2}, "pipeline parallelism"),
+        ({"cache_config": SimpleNamespace(use_replayssm=True)}, "ReplaySSM"),
         ({"decode_context_parallel_size": 2}, "context parallelism"),
         (
             {"architecture": "MixtralForCausalLM"},

@@ -216,10 +216,14 @@ def _index_bits(role: ResolvedRole) -> int:
 
 
 def _state_bytes(service: ResolvedService, role: ResolvedRole) -> float:
-    """Each drafted token gets a state of its own, since the draft may be rejected there."""
+    """Each drafted token gets a state of its own, since the draft may be rejected there.
+
+    With prefix caching, one more is kept from the end of the last full block.
+    """
     drafts = as_integer((role.speculation or {}).get("num_speculative_tokens")) or 0
     values = footprint.state_values(role.shape, role.layout.tensor) / role.layout.pipeline
-    return values * (1 + max(0, drafts)) * _plain_bits(state_dtypes(service, role)[1]) / 8
+    states = max(0, drafts) + (2 if role.settings.get("--enable-prefix-caching", True) else 1)
+    return values * states * _plain_bits(state_dtypes(service, role)[1]) / 8
 
 
 def _cache(service: ResolvedService, role: ResolvedRole, tokens: int) -> Bytes:

@@ -107,10 +107,11 @@ def test_glm_5_2_caches_index_keys_only_in_the_layers_that_have_an_indexer():
 def test_a_hybrid_model_keeps_a_state_for_each_drafted_token():
     layer, state = 4096 * 2 * 256 * 2, 30 * 16 * 128 * 128 * 4
     model, drafting = "Qwen3.5-35B-A3B", ("--spec-method=mtp", "--spec-tokens=3")
-    assert _request_bytes(model, tensor=2) == 10 * layer + state
-    assert _request_bytes(model, *drafting, tensor=2) == 11 * layer + 4 * state
+    assert _request_bytes(model, tensor=2) == 10 * layer + 2 * state
+    assert _request_bytes(model, "--no-enable-prefix-caching", tensor=2) == 10 * layer + state
+    assert _request_bytes(model, *drafting, tensor=2) == 11 * layer + 5 * state
     halved = _request_bytes(model, "--mamba-ssm-cache-dtype=bfloat16", tensor=2)
-    assert halved == 10 * layer + state / 2
+    assert halved == 10 * layer + state
 
 
 def test_deepseek_v4_reserves_its_compressors_states_for_the_tokens_of_two_steps():

@@ -72,3 +72,9 @@ def test_ranks_agree_and_lose_no_token(seed):
         assert sum(stage.real_tokens for stage in stages) == (0 if vote.idle else vote.tokens)
         assert all(stage.padded_tokens > 0 for stage in stages)
         assert vote.idle or all(stage.real_tokens == stage.padded_tokens for stage in stages)
+
+
+def test_a_rank_may_name_another_cut_than_its_middle():
+    votes = [Vote(12, False, True, True, first_half=4), Vote(9, False, True, False), IDLE]
+    first, second = split.eager(votes, 0, 2)
+    assert (first.tokens_across_dp, second.tokens_across_dp) == ((4, 4, 1), (8, 5, 1))

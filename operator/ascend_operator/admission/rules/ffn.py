@@ -42,7 +42,8 @@ NETWORK = Rule(
 FEATURE = Rule(
     "ffn-feature",
     "With an FFN role there is no LoRA, pooling, EPLB, sparse KV offload, fine-grained tensor "
-    "parallelism or sequence parallelism, and no speculation but MTP on decode.",
+    "parallelism, sequence parallelism, ReplaySSM or GDN prefill checkpoints, and no speculation "
+    "but MTP on decode.",
 )
 MODEL = Rule(
     "ffn-model",
@@ -79,6 +80,8 @@ def _features(role: ResolvedRole) -> Findings:
         ("sparse KV offload", (additional,), role.is_on("sparse_kv_offload_config.enabled")),
         ("sparse KV offload", (attention,), role.key(attention, "hisparse_config")),
         ("xlite graphs", (additional,), role.is_on("xlite_graph_config.enabled")),
+        ("ReplaySSM", ("--use-replayssm",), given.get("--use-replayssm")),
+        ("GDN prefill checkpoints", (additional,), role.is_on("gdn_internal_prefill_checkpoints")),
     ):
         if present:
             message = f"An FFN role, and so DBO, does not work with {feature}."
@@ -195,7 +198,9 @@ def check_layout(service: ResolvedService, role: ResolvedRole) -> Findings:
         if size > 1:
             message = f"It is {size}, and must be 1 where attention and FFN run apart."
             yield LAYOUT.at(f"{role.layout_field}.{name}", message, "")
-    if role.asks_for_sequence_parallelism and sizes.expert and sizes.tensor > 1:
+    # vllm-ascend has it for experts, and of the dense models only for Qwen3.5.
+    has_it = sizes.expert or role.shape.text_model_type == "qwen3_5_text"
+    if role.asks_for_sequence_parallelism and has_it and sizes.tensor > 1:
         message = "An FFN role does not work with sequence parallelism."
         yield FEATURE.at(role.field("--additional-config"), message, "Turn FlashComm1 off.")
 
