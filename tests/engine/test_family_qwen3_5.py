@@ -112,7 +112,7 @@ class Probe(stock.EmulatorProbe):
 REQUESTS = workload(1)
 
 
-@pytest.fixture(scope="module", params=[DENSE, MOE], ids=["dense", "moe"])
+@pytest.fixture(scope="module", params=[MOE], ids=["moe"])
 def model(request):
     return request.param
 

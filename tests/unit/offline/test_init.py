@@ -127,7 +127,7 @@ def test_a_family_has_its_flags_on_any_layout(init, model, chip, nodes, parsers,
         assert (given["--tool-call-parser"], given.get("--reasoning-parser")) == parsers
         assert ((found := args.speculation(given)) and args.speculation_method(found)) == method
         assert given.get("--enable-prefix-caching", True) or splits
-    has_served = model.startswith(("DeepSeek-V4", "GLM", "Qwen3-235B"))
+    has_served = model.startswith(("DeepSeek-V4", "GLM", "Qwen3-235B", "Qwen3.5"))
     assert ("has not served" in remarks) != has_served
 
 

@@ -115,7 +115,9 @@ _MINIMAX_M3 = replace(
     _one_name("MiniMax-M3", "MiniMaxM3", "minimax_m3", Speculation("dspark", 7, "apart", True)),
     split_nodes={"A2": 6, "A3": 3, "A5": 2},
 )
-_QWEN3_5 = Family("Qwen3.5 to 3.8", ("Qwen3_5",), "qwen3_coder", "qwen3", speculation=(_QWEN_MTP,))
+_QWEN3_5 = Family(
+    "Qwen3.5 to 3.8", ("Qwen3_5",), "qwen3_coder", "qwen3", speculation=(_QWEN_MTP,), served=True
+)
 _QWEN3 = Family("Qwen3", ("Qwen3For", "Qwen3MoeFor"), "hermes", "qwen3", served=True)
 _QWEN3_OTHERS = replace(
     _QWEN3, name="Qwen3-VL and Qwen3-Next", architectures=("Qwen3VL", "Qwen3Next"), served=False
