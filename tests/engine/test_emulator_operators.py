@@ -1,8 +1,11 @@
 """Operator models at the edges of their kernels, which no agreement of tokens would show."""
 
+import inspect
+
 import pytest
 import torch
 import torch_npu
+from cann_ops_transformer import ops
 from torch.fx.experimental.proxy_tensor import make_fx
 
 from ascend_sandbox.npu import schemas
@@ -67,6 +70,9 @@ def test_every_limit_names_an_argument_of_a_modelled_operator():
         name: {each.name for each in torch._C.parse_schema(known[namespace][name]).arguments}
         for namespace, name in registry.MODELS
     }
+    for name, wrapper in vars(ops).items():
+        if callable(wrapper):
+            arguments[name] = inspect.signature(wrapper).parameters.keys()
     for operator, types in limits.DATA_TYPES.items():
         assert types.keys() <= arguments[operator]
     for operator, argument in limits.NOT_EMPTY.items():

@@ -13,6 +13,7 @@ from pathlib import Path
 # The module that loads the judge of a model type, if it is not `quantised`.
 _NETWORKS = {
     "deepseek_v4": "families.deepseek_v4",
+    "minimax_m3_vl": "families.minimax_m3",
     "qwen3_5": "families.qwen3_5",
     "qwen3_5_moe": "families.qwen3_5",
 }

@@ -18,7 +18,7 @@ from ascend_sandbox.npu.placement import tensors_in
 from ascend_sandbox.npu.streams import GraphError
 
 # Their kernels are Python only because the emulator models them.
-_MODELLED = frozenset({"aten", "prims", "npu", "_C_ascend", "fla_npu"})
+_MODELLED = frozenset({"aten", "prims", "npu", "_C_ascend", "fla_npu", "cann_ops_transformer"})
 _ALLOCATIONS = frozenset({"empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided"})
 # Their results, which are data types, arrive as numbers and depend on no value.
 _TYPE_RULES = frozenset({"promote_types", "result_type"})

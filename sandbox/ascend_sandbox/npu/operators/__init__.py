@@ -6,6 +6,7 @@ from ascend_sandbox.npu.modules import provide
 from ascend_sandbox.npu.operators import (
     attention,
     basic,
+    block_sparse,
     compressed_attention,
     compressor,
     delta_net,
@@ -53,3 +54,4 @@ def install(torch_npu: ModuleType) -> None:
     delta_net.install()
     # CANN's own package comes only with CANN. torch-npu binds this kernel with the same names.
     provide("cann_ops_transformer", mla_prolog=torch_npu.npu_mla_prolog_v3)
+    block_sparse.install()

@@ -41,6 +41,19 @@ DATA_TYPES: Final[dict[str, dict[str, tuple[torch.dtype, ...]]]] = {
     "grouped_matmul_swiglu_quant_v2": _GROUPED_SWIGLU,
     "grouped_matmul_swiglu_quant_weight_nz": _GROUPED_SWIGLU,
     "grouped_matmul_swiglu_quant_weight_nz_tensor_list": _GROUPED_SWIGLU,
+    "generic_block_sparse_attention": {
+        "q": _HALVES_OR_TESTS,
+        "sparse_block_idx": _INT32,
+        "sparse_block_count": _INT32,
+        "cu_seqlens_q": _INT64,
+        "seqused_kv": _INT32,
+        "block_table": _INT32,
+    },
+    "msa_index_score": {
+        "query": _HALVES_OR_TESTS,
+        "atten_mask": _INT8,
+        **dict.fromkeys(("start_loc", "block_table", "actual_seq_qlen", "actual_seq_klen"), _INT32),
+    },
     "npu_add_rms_norm_bias": {"x1": _FLOATS, "x2": _FLOATS, "gamma": _FLOATS},
     "npu_dequant_swiglu_quant": {
         "x": (*_HALVES, torch.int32),
