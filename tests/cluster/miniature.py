@@ -43,7 +43,8 @@ def _shrunk_variables(role, checkpoint):
             yield variable
         elif "pipeline" in role["parallelism"]:
             config = json.loads((models.folder() / checkpoint / "config.json").read_text())
-            yield variable | {"value": f"{config['num_hidden_layers'] - 1},1"}
+            layers = config.get("text_config", config)["num_hidden_layers"]
+            yield variable | {"value": f"{layers - 1},1"}
 
 
 def spec_of(example, checkpoint, **parallelism):

@@ -59,6 +59,7 @@ EXAMPLES = {
     "deepseek-v4-flash-1p1d": ("DeepSeek-V4-Flash", "5.2", "A3", "8=8"),
     "glm-5.2": ("GLM5.2", "5.1.1", "A3"),
     "glm-5.2-1p1d": ("GLM5.2", "5.1.3", "A3", "3=16", "7=2"),
+    "minimax-m3-1p1d": ("MiniMax-M3", "5.3.1", "A3"),
     "qwen3.5-27b": ("Qwen3.5-27B-Qwen3.6-27B", "5.1", "A3 / Atlas 800I A2 / Qwen3.5"),
     "qwen3.5-397b": ("Qwen3.5-397B-A17B", "5.1", "A3"),
     "qwen3.5-397b-1p1d": ("Qwen3.5-397B-A17B", "5.4", ""),
@@ -66,7 +67,7 @@ EXAMPLES = {
 ADDED = {"--enable-auto-tool-choice", "--tool-call-parser", "--reasoning-parser"}
 LEFT_OUT = {
     *("--seed", "--allowed-local-media-path", "VLLM_RPC_TIMEOUT", "VLLM_USE_FASTOKENS"),
-    *("ASCEND_GLOBAL_RESOURCE_CONFIG", "ASCEND_LOCAL_COMM_RES"),
+    *("ASCEND_GLOBAL_RESOURCE_CONFIG", "ASCEND_LOCAL_COMM_RES", "DP_RANK"),
 }
 
 
@@ -165,7 +166,9 @@ def test_an_example_is_its_tutorials_deployment(scripts, imported, name):
     theirs = Spec.model_validate(
         yaml.safe_load(imported(own, ours.accelerator, *values)[1])["spec"]
     )
-    assert ours.model == theirs.model.model_copy(update={"uri": ours.model.uri})
+    assert ours.model == theirs.model.model_copy(
+        update=ours.model.model_dump(include={"uri", "draft_uri"}, by_alias=False)
+    )
     assert ours.engines().keys() == theirs.engines().keys()
     if ours.prefill:
         rendered = services.settings(services.launched(services.pods(ours, "decode")[0])[0].command)

@@ -1,6 +1,8 @@
 """MiniMax-M3's language model, whose attention sees only the 8 blocks that an indexer picks."""
 
+import json
 import random
+from pathlib import Path
 from unittest.mock import patch
 
 from ascend_sandbox.npu.operators import block_sparse, quantised
@@ -51,6 +53,22 @@ class Faults(stock.EmulatorProbe):
     def mend(self):
         self.fault.stop()
 
+    def cache_bytes_per_token(self):
+        specs = self.get_kv_cache_spec().values()
+        return sum(spec.page_size_bytes / spec.block_size for spec in specs)
+
+
+def estimated_values_per_token(monkeypatch):
+    monkeypatch.syspath_prepend(Path(__file__).parents[2] / "operator")
+    from ascend_operator.facts import footprint, model_config
+
+    target, draft = (
+        model_config.shape_of(json.loads(Path(folder, "config.json").read_text()))
+        for folder in (MODEL, f"{MODEL}-dspark")
+    )
+    keys_and_values = sum(footprint.cached_values(each, 1, tensor=1) for each in (target, draft))
+    return keys_and_values + footprint.index_values(target, tokens=1)
+
 
 def agrees(engine, oracle, prompts, count):
     results = engine.generate([Request(prompt, count) for prompt in prompts])
@@ -62,11 +80,12 @@ def agrees(engine, oracle, prompts, count):
 
 
 @extended
-def test_stock_graphs_and_dspark_equal_transformers(oracle):
+def test_stock_graphs_and_dspark_equal_transformers(oracle, monkeypatch):
     with stock.start(MODEL, **OPTIONS) as engine:
         assert agrees(engine.wait_until_started(), oracle, [SHORT, LONG], 12)
         assert engine.call("accepted_drafts")[0] > 0
         assert engine.rpc("take_graph_counts")[0]["replays"] > 3
+        assert engine.rpc("cache_bytes_per_token") == [4 * estimated_values_per_token(monkeypatch)]
         for fault, prompt in (("_best_blocks", LONG), ("read_rows", SHORT), ("swiglu", SHORT)):
             engine.rpc("plant", fault)
             assert not agrees(engine, oracle, [prompt], 1), fault

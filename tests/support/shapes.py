@@ -212,6 +212,24 @@ SHAPES = {
             "original_max_position_embeddings": 8192,
         },
     },
+    "MiniMax-M3-W8A8": _with_vision(
+        "MiniMaxM3SparseForConditionalGeneration",
+        "minimax_m3_vl",
+        _decoder(None, None, 60, 6144, 64, 4, 3072, 200064, 524288)
+        | {
+            "head_dim": 128,
+            "dense_intermediate_size": 12288,
+            "num_local_experts": 128,
+            "num_experts_per_tok": 4,
+            "n_shared_experts": 1,
+            "moe_layer_freq": [0] * 3 + [1] * 57,
+            "sparse_attention_config": {
+                "sparse_index_dim": 128,
+                "sparse_attention_freq": [0] * 3 + [1] * 57,
+            },
+        },
+        "minimax_m3_vl_text",
+    ),
     "Mixtral-8x7B-v0.1": {
         **_decoder("MixtralForCausalLM", "mixtral", 32, 4096, 32, 8, 14336, 32000, 32768),
         "num_local_experts": 8,

@@ -125,6 +125,10 @@ def save(target):
     _save_both_widths(model, target / NAME, target / f"{NAME}-w8a8")
     for folder in (NAME, f"{NAME}-w8a8"):
         make_models.word_tokenizer().save_pretrained(target / folder)
+        # The reasoning parser wants its markers in the vocabulary.
+        words = target / folder / "tokenizer.json"
+        text = words.read_text().replace('"w510"', '"<mm:think>"')
+        words.write_text(text.replace('"w511"', '"</mm:think>"'))
 
 
 def load(folder):

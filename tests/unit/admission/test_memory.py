@@ -104,6 +104,12 @@ def test_glm_5_2_caches_index_keys_only_in_the_layers_that_have_an_indexer():
     assert _request_bytes("GLM-5.2", "-ac.indexer_kv_dtype=int8") == 4096 * (2 * latent + index)
 
 
+def test_minimax_m3_caches_one_index_key_in_each_sparse_layer():
+    model, values = "MiniMax-M3-W8A8", 4096 * (60 * 2 * 128 + 57 * 128)
+    assert _request_bytes(model, tensor=4) == 2 * values
+    assert _request_bytes(model, "--kv-cache-dtype=int8", tensor=4) == values
+
+
 def test_a_hybrid_model_keeps_a_state_for_each_drafted_token():
     layer, state = 4096 * 2 * 256 * 2, 30 * 16 * 128 * 128 * 4
     model, drafting = "Qwen3.5-35B-A3B", ("--spec-method=mtp", "--spec-tokens=3")
