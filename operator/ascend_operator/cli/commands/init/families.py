@@ -184,7 +184,7 @@ FAMILIES: Final = (
         in_name=r"m3[._-]1",
         speculation=(Speculation("dspark", 7, "always"),),
     ),
-    _MINIMAX_M3,
+    replace(_MINIMAX_M3, served=True),
     Family("MiniMax-M2", ("MiniMaxM2",), "minimax_m2", "minimax_m2_append_think"),
     replace(
         _QWEN3_5,
