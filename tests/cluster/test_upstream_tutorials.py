@@ -174,9 +174,10 @@ def test_an_example_is_its_tutorials_deployment(scripts, imported, name):
         rendered = services.settings(services.launched(services.pods(ours, "decode")[0])[0].command)
         transfer = rendered["--kv-transfer-config"]
         assert transfer["kv_connector"] == theirs.kv_transfer.connector
-        assert (
-            transfer["kv_connector_extra_config"].items() >= theirs.kv_transfer.extra_config.items()
-        )
+        for key, wanted in theirs.kv_transfer.extra_config.items():
+            found = transfer["kv_connector_extra_config"][key]
+            # The operator adds a role's sizes to its section.
+            assert found.items() >= wanted.items() if key in ours.engines() else found == wanted
     for role, engine in ours.engines().items():
         published = theirs.engines()[role]
         assert engine.parallelism == published.parallelism

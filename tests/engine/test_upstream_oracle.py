@@ -255,6 +255,7 @@ def _tokenizer(**_model):
     from transformers import PreTrainedTokenizerFast
 
     words = ("?", "<think>", "</think>", "<|tool_calls_section_begin|>", "<|tool_call_begin|>")
+    words += ("<mm:think>", "</mm:think>")
     vocabulary = models.WordLevel({word: number for number, word in enumerate(words)}, "?")
     return PreTrainedTokenizerFast(tokenizer_object=Tokenizer(vocabulary))
 

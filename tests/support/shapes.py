@@ -212,6 +212,11 @@ SHAPES = {
             "original_max_position_embeddings": 8192,
         },
     },
+    # An assumption: a few layers of the target's width.
+    "MiniMax-M3-DSpark": _decoder(
+        "Qwen3DSparkModel", "qwen3", 4, 6144, 64, 4, 12288, 200064, 262144
+    )
+    | {"head_dim": 128, "block_size": 7, "markov_rank": 256, "target_layer_ids": [1, 29, 57]},
     "MiniMax-M3-W8A8": _with_vision(
         "MiniMaxM3SparseForConditionalGeneration",
         "minimax_m3_vl",

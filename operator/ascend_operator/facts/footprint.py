@@ -20,6 +20,8 @@ _COUNTED_FAMILIES = (
 # DeepSeek-V4's two compression ratios, and how many rows of its cache one token's state takes.
 _LIGHT_RATIO, _HEAVY_RATIO = 4, 128
 _LIGHT_STATE_ROWS, _HEAVY_STATE_ROWS = 16, 4
+# An 8-bit cache of sparse attention has a float32 scale for this many values of the latent.
+_LATENT_TILE = 128
 
 
 class Weights(NamedTuple):
@@ -141,6 +143,19 @@ def index_values(shape: Shape, tokens: int) -> float:
     """The index keys that each rank caches for a request, where attention is sparse."""
     every_layer = shape.layers if shape.sparse_attention else 0
     return tokens * (shape.index_layers or every_layer or 0) * (shape.index_size or 0)
+
+
+def stored_bits(shape: Shape, cache: int, index: int) -> tuple[float, float]:
+    """The mean room of a cached value and of an index key's, given their nominal widths."""
+    latent, rotary, size = shape.latent_rank, shape.rotary_size or 0, shape.index_size
+    if not size:
+        return cache, index
+    if not latent:
+        # MiniMax-M3 keeps its index in the type of its cache.
+        return cache, cache
+    # The rotary key keeps 16 bits, and each index key has a float16 scale.
+    packed = (8 * latent + 32 * latent / _LATENT_TILE + 16 * rotary) / (latent + rotary)
+    return packed if cache == 8 else cache, index + 16 / size if index == 8 else index
 
 
 def state_values(shape: Shape, tensor: int) -> float:

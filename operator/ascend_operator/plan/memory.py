@@ -230,7 +230,7 @@ def _cache(service: ResolvedService, role: ResolvedRole, tokens: int) -> Bytes:
     shape, sizes = role.shape, role.layout
     if role.name == "ffn" or role.is_on("sparse_kv_offload_config.enabled"):
         return Bytes(0, 0)
-    bits, fewest = _cache_bits(service, role)
+    nominal, fewest = _cache_bits(service, role)
     values = footprint.cached_values(shape, tokens, sizes.tensor)
     sharing = (
         sizes.pipeline * sizes.decode_context * (sizes.tensor if role.is_on("enable_kvpp") else 1)
@@ -244,10 +244,11 @@ def _cache(service: ResolvedService, role: ResolvedRole, tokens: int) -> Bytes:
         return Bytes(floor, reserved / sharing)
     draft = service.facts.draft if service.facts and role.speculation else None
     drafting = draft.shape if draft else _prediction_layers(role)
-    index = footprint.index_values(shape, tokens) * _index_bits(role)
+    bits, index_bits = footprint.stored_bits(shape, nominal, _index_bits(role))
+    index = footprint.index_values(shape, tokens) * index_bits
     if drafting:
         values += footprint.cached_values(drafting, tokens, sizes.tensor)
-        index += footprint.index_values(drafting, tokens) * _index_bits(role)
+        index += footprint.index_values(drafting, tokens) * index_bits
     return Bytes(floor, (values * bits + index) / 8 / sharing + _state_bytes(service, role))
 
 

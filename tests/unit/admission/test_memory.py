@@ -100,8 +100,23 @@ def _request_bytes(model, *words, tensor=1):
 def test_glm_5_2_caches_index_keys_only_in_the_layers_that_have_an_indexer():
     latent, index = 78 * (512 + 64), 21 * 128
     assert _request_bytes("GLM-5.2") == 4096 * 2 * (latent + index)
-    assert _request_bytes("GLM-5.2", "--kv-cache-dtype=int8") == 4096 * (latent + 2 * index)
-    assert _request_bytes("GLM-5.2", "-ac.indexer_kv_dtype=int8") == 4096 * (2 * latent + index)
+
+
+def test_int8_caches_keep_their_scales_and_a_16_bit_rotary_key():
+    main = _request_bytes("GLM-5.2", "--kv-cache-dtype=int8")
+    assert main == pytest.approx(4096 * (78 * 656 + 21 * 256))
+    index = _request_bytes("GLM-5.2", "-ac.indexer_kv_dtype=int8")
+    assert index == 4096 * (78 * 1152 + 21 * 130)
+
+
+def test_4_bit_experts_take_half_the_room_of_8_bit_ones():
+    def weights(model):
+        decode = {"parallelism": {"tensor": 16, "expert": True}}
+        service = judge({"model": {"quantization": "ascend"}, "decode": decode}, model).service
+        return memory.of(service, service.roles["decode"]).weights.estimate
+
+    experts_on_a_rank = 75 * 256 * 3 * 6144 * 2048 / 16
+    assert weights("GLM-5.2-W8A8C8") - weights("GLM-5.2-W4A8C8") == experts_on_a_rank / 2
 
 
 def test_minimax_m3_caches_one_index_key_in_each_sparse_layer():

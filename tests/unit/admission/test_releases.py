@@ -159,6 +159,7 @@ def test_examples_are_refused_only_where_the_recipes_page_says():
         "deepseek-v4-flash-a2": {OLD},
         "glm-5.2": {OLD},
         "glm-5.2-1p1d": {OLD, MIDDLE},
+        "minimax-m3-1p1d": {OLD},
         "qwen2.5-vl-1p1d-d2h": {OLD},
         "qwen3-235b": {OLD, MIDDLE},
         "qwen3.5-397b-1p1d": {OLD},

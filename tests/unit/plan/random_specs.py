@@ -13,7 +13,8 @@ from ascend_operator.plan.resolved import ResolvedService
 from tests.support.shapes import SHAPES
 from tests.unit.plan import services
 
-MODELS = [name for name in SHAPES if "eagle" not in name]
+# Drafts serve nothing alone, and MiniMax-M3 is checked only as its example has it.
+MODELS = [name for name in SHAPES if "eagle" not in name and "MiniMax" not in name]
 _OPTIONS = (
     {"enable_balance_scheduling": True},
     {"enable_cpu_binding": False},
