@@ -182,6 +182,9 @@ def _settings(spec, known, role, command, config):
     }
     media = {name: plain.pop(name) for name in list(plain) if name.startswith("mm_")}
     yield from _leaves(media, config.model_config.multimodal_config)
+    for kind, most in plain.pop("limit_mm_per_prompt", {}).items():
+        found = config.model_config.multimodal_config.get_limit_per_prompt(kind)
+        yield f"limit_mm_per_prompt.{kind}", most, found
     for part in PARTS:
         yield from _leaves(plain, getattr(config, f"{part}_config"))
     graphs = "NONE" if role == "ffn" or spec.graph_mode(role) == "Eager" else "FULL_DECODE_ONLY"
