@@ -1,12 +1,12 @@
 """GLM-5.2 with 4-bit experts and both int8 caches, as its W4A8C8 checkpoint is served."""
 
 import json
+import pkgutil
 from pathlib import Path
 from unittest.mock import patch
 
 import pytest
 
-from ascend_sandbox.npu.operators import int8_caches
 from tests.engine import stock
 from tests.engine import test_family_glm as glm
 from tests.support import models
@@ -34,8 +34,8 @@ def _halved_scales(quantise):
 
 class Probe(glm.Probe):
     def halve_the_latents_scales(self):
-        faulty = _halved_scales(int8_caches.npu_dynamic_block_quant)
-        self.fault = patch.object(int8_caches, "npu_dynamic_block_quant", faulty)
+        target = "ascend_sandbox.npu.operators.int8_caches.npu_dynamic_block_quant"
+        self.fault = patch(target, _halved_scales(pkgutil.resolve_name(target)))
         self.fault.start()
 
 

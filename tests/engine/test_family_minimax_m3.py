@@ -1,11 +1,11 @@
 """MiniMax-M3's language model, whose attention sees only the 8 blocks that an indexer picks."""
 
 import json
+import pkgutil
 import random
 from pathlib import Path
 from unittest.mock import patch
 
-from ascend_sandbox.npu.operators import block_sparse, quantised
 from tests.engine import stock
 from tests.engine.instance import Request
 from tests.support import models
@@ -38,16 +38,17 @@ _PICK = random.Random(1)
 SHORT, LONG = ([_PICK.randrange(3, 512) for _ in range(length)] for length in (20, 1300))
 # By the function that each replaces: its module, and what to make of it.
 FAULTS = {
-    "_best_blocks": (block_sparse, lambda best: lambda scores, count: best(scores, count - 1)),
-    "read_rows": (block_sparse, lambda read: lambda *where: read(*where).flip(0)),
-    "swiglu": (quantised, lambda swiglu: lambda rows, _limit, *more: swiglu(rows, 0, *more)),
+    "_best_blocks": ("block_sparse", lambda best: lambda scores, count: best(scores, count - 1)),
+    "read_rows": ("block_sparse", lambda read: lambda *where: read(*where).flip(0)),
+    "swiglu": ("quantised", lambda swiglu: lambda rows, _limit, *more: swiglu(rows, 0, *more)),
 }
 
 
 class Faults(stock.EmulatorProbe):
     def plant(self, name):
         module, spoil = FAULTS[name]
-        self.fault = patch.object(module, name, spoil(getattr(module, name)))
+        target = f"ascend_sandbox.npu.operators.{module}.{name}"
+        self.fault = patch(target, spoil(pkgutil.resolve_name(target)))
         self.fault.start()
 
     def mend(self):
