@@ -211,7 +211,6 @@ def _index_bits(role: ResolvedRole) -> int:
     if kind.endswith("4"):
         return 4
     by_option = role.profile.behaviour.sparse_cache_by_option and role.is_on("enable_sparse_li_c8")
-    # DeepSeek-V4's index is always quantised.
     return 8 if kind.endswith("8") or by_option else 16
 
 
