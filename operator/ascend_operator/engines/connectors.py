@@ -24,6 +24,8 @@ class KvConnector:
     narrower_prefill: bool = False
     # It can pull from a pipeline whose stages have prefill context parallelism.
     staged_prefill_context: bool = False
+    # Its scheduler stops the engine unless every worker has the same engine id.
+    checks_engine_ids: bool = False
 
 
 _SECOND_VERSION = KvConnector(
@@ -31,6 +33,7 @@ _SECOND_VERSION = KvConnector(
     told_layer_partition=False,
     narrower_prefill=True,
     staged_prefill_context=True,
+    checks_engine_ids=True,
 )
 KV_CONNECTORS: Final = {
     "MooncakeConnectorV1": KvConnector(),

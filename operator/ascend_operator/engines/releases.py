@@ -16,6 +16,8 @@ class Behaviour:
     # Beside a KV connector it needs the cache interleaved by blocks, as decode context does.
     prefill_context_interleaves: bool = False
     prefill_context_with_pipeline: bool = False
+    # Each pod makes up an engine id. Tensor and pipeline ranks agree on one; context ranks do not.
+    prefill_context_keeps_engine_id: bool = False
     prefill_context_with_lora: bool = False
     prefill_context_with_media: bool = False
     # The speculation methods that go with it. None stands for all.
@@ -80,6 +82,7 @@ BEHAVIOURS: Final = {
     "0.30.0rc2": Behaviour(),
     "0.35.0rc1": Behaviour(
         prefill_context_with_pipeline=True,
+        prefill_context_keeps_engine_id=True,
         prefill_context_with_media=True,
         prefill_context_methods=("dflash", "dspark", "eagle3", "mtp"),
         decode_context_with_grouped_queries=False,

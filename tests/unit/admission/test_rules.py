@@ -320,6 +320,7 @@ BROKEN = [
         LITE,
     ),
     ("kv-decode-layout", "decode.parallelism", "prefill: {}, " + sizes("prefillContext: 2")),
+    ("kv-context-pods", "prefill.parallelism", sizes("tensor: 2, prefillContext: 8", "prefill")),
     (
         "kv-connector-layout",
         "decode.parallelism",
@@ -671,6 +672,7 @@ BROKEN = [
 ]
 
 SOUND = [
+    (sizes("pipeline: 2, prefillContext: 8", "prefill"),),
     ("router: {service: {type: LoadBalancer}, allowAnonymous: true}",),
     ("router: {service: {type: NodePort}, apiKeySecret: {name: a, key: b}}",),
     ("model: {mediaHosts: [minio, 'minio.storage.svc:9000', '[fd00::1]:80']}",),

@@ -5,7 +5,7 @@ from ascend_operator.api.spec import KvTransfer
 from ascend_operator.engines.connectors import KV_CONNECTORS, kv_connector
 from ascend_operator.engines.profile import DEFAULT_BLOCK_SIZE, KV_FLAGS, REQUEST_FLAGS
 from ascend_operator.facts import chips
-from ascend_operator.plan import memory
+from ascend_operator.plan import layout, memory
 from ascend_operator.plan.resolved import ResolvedRole, ResolvedService
 
 NEEDS_PREFILL = Rule("kv-needs-prefill", "`kvTransfer` goes with a prefill role.")
@@ -33,6 +33,12 @@ CONNECTOR_LAYOUT = Rule(
 STATE_PIPELINE = Rule(
     "kv-state-pipeline",
     "The hybrid connector pulls recurrent states and compressed caches from no pipeline.",
+    waivable=True,
+    about_layout=True,
+)
+CONTEXT_PODS = Rule(
+    "kv-context-pods",
+    "With `MooncakeConnectorV2` on 0.35, a prefill stage that has `prefillContext` fits one pod.",
     waivable=True,
     about_layout=True,
 )
@@ -175,6 +181,23 @@ def _or_second_version(service: ResolvedService) -> str:
     return f"Or set spec.kvTransfer.connector to {connector}." if has_it else ""
 
 
+def _context_pods(service: ResolvedService, role: ResolvedRole) -> Findings:
+    spec, sizes = service.spec, role.layout
+    if not (
+        sizes.prefill_context > 1
+        and service.profile.behaviour.prefill_context_keeps_engine_id
+        and kv_connector(spec.kv_connector).checks_engine_ids
+    ):
+        return
+    stage = sizes.tensor * sizes.prefill_context
+    if stage > (pod := layout.members(spec, role.name, service.pool)[0].devices):
+        message = (
+            f"tensor x prefillContext takes {stage} devices, and a pod has {pod}. Context ranks in "
+            f"different pods have different engine ids, which {spec.kv_connector} refuses."
+        )
+        yield CONTEXT_PODS.at(f"{role.layout_field}.prefillContext", message, "")
+
+
 def check_layout(service: ResolvedService, role: ResolvedRole) -> Findings:
     """Check that the connector can send from, or pull into, this layout."""
     spec, sizes, field = service.spec, role.layout, role.layout_field
@@ -192,6 +215,8 @@ def check_layout(service: ResolvedService, role: ResolvedRole) -> Findings:
                 f"a node's {pool.devices_per_node} devices."
             )
             yield CONNECTOR_LAYOUT.at(f"{field}.tensor", message, "Mode D2D has no such limit.")
+    else:
+        yield from _context_pods(service, role)
     has_states = role.shape.hybrid or role.shape.compressed_layers
     whole = kv_connector(spec.kv_connector).copies_states_whole
     if role.name == "prefill" and sizes.pipeline > 1 and has_states and whole:
