@@ -41,7 +41,7 @@ def answer_to(oracle, folder, seed, tolerance=1e-4, after=()):
     return next(answer for answer in answers if len(answer.tokens) >= 4)
 
 
-def hits_for(cluster, pod, answer, port=DECODE, tolerance=1e-4):
+def hits_for(cluster, pod, answer, port=DECODE, tolerance=1e-4, salt=None):
     """Ask one engine, check its answer, and return the prompt tokens that the pool gave it."""
 
     def hits():
@@ -56,7 +56,7 @@ def hits_for(cluster, pod, answer, port=DECODE, tolerance=1e-4):
             max_tokens=len(answer.tokens),
             temperature=0,
             logprobs=0,
-            extra_body=EXACT,
+            extra_body=EXACT | {"cache_salt": salt},
         ).choices
     assert choice.token_ids == answer.tokens
     assert choice.logprobs.token_logprobs == pytest.approx(answer.logprobs, abs=tolerance)
@@ -155,6 +155,9 @@ def test_instances_share_weights_and_prefixes_and_revisions_share_no_prefix(
         first, second = cluster.role(name, "decode")
         answer = answer_to(oracle, old, 0)
         assert [hits_for(cluster, pod, answer) for pod in (first, second)] == [0, SHARED]
+        # A gateway gives each tenant a salt, and the pool keeps those apart.
+        salted = (first, "a"), (second, "a"), (second, "b")
+        assert [hits_for(cluster, pod, answer, salt=s) for pod, s in salted] == [0, SHARED, 0]
         # What an instance computes after a hit is shared too.
         longer = answer_to(oracle, old, 1, after=answer.prompt)
         assert [hits_for(cluster, pod, longer) for pod in (second, first)] == [SHARED, 2 * SHARED]
