@@ -220,7 +220,9 @@ def launched(role, more=""):
 
 
 def test_each_script_can_be_given_its_own_sizes(imported):
-    scripts = launched("kv_producer"), launched("kv_consumer", "--reasoning-parser qwen3")
+    # Only decode's script uses the rank that both export.
+    decode = launched("kv_consumer", "--reasoning-parser qwen3 --data-parallel-rank $RANK_OF_DP")
+    scripts = [f"export RANK_OF_DP=0\n{each}" for each in (launched("kv_producer"), decode)]
     status, _, remarks = imported(*scripts)
     assert (status, "Give --set node1.sh:7=VALUE" in remarks) == (2, True)
     given = ["--set=node0.sh:3=2", "--set=3=8", "--set=7=1", "--set=node0.sh:7=4"]
@@ -229,7 +231,7 @@ def test_each_script_can_be_given_its_own_sizes(imported):
     parser = {"args": ["--reasoning-parser=qwen3"]}
     assert spec["prefill"] == {"parallelism": {"data": 2, "tensor": 4, "expert": True}, **parser}
     assert spec["decode"] == {"parallelism": {"data": 8, "expert": True}, **parser}
-    assert "the scripts' own variables: DP, PORT" in remarks
+    assert "the scripts' own variables: DP, PORT, RANK_OF_DP" in remarks
     assert "not among the files" in imported(*scripts, options=["--set=node2.sh:3=2"])[2]
 
 

@@ -1,6 +1,7 @@
 """Joins the commands of one or more scripts into one manifest."""
 
 import argparse
+import itertools
 import json
 import math
 import os
@@ -226,6 +227,9 @@ def _launches(arguments: argparse.Namespace, context: Context, remarks: list[str
         remarks.append(f"Left out, as the operator decides them: {', '.join(dropped)}.")
     if own := dict.fromkeys(name for each in found for name in each.own_variables):
         remarks.append(f"Left out, as the scripts' own variables: {', '.join(own)}.")
+        # One script may export such a variable and never come to use it.
+        for each, name in itertools.product(found, own):
+            each.fields.pop((each.role, "env", name), None)
     return found
 
 
