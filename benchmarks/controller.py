@@ -82,8 +82,9 @@ async def idle(results: Results) -> None:
         fixed = await bench.rest(LONGEST_WAIT_SECONDS)
         await bench.autoscale()
         await bench.rest()
-        results.idle = fixed, await bench.rest(LONGEST_WAIT_SECONDS)
+        scaled = await bench.rest(LONGEST_WAIT_SECONDS)
         await bench.check_scalers()
+        results.idle = fixed, scaled
 
 
 def typical(costs: list[Cost]) -> Cost:
@@ -174,11 +175,15 @@ def main() -> int:
         others[KOPF] = Program(module="benchmarks.controller_kopf")
     for _ in range(arguments.rounds):
         asyncio.run(one_round(results, others))
-    if results.times:
-        asyncio.run(larger(results))
-    if not arguments.no_idle:
-        asyncio.run(idle(results))
-    return 0 if report(results) else 1
+    try:
+        if results.times:
+            asyncio.run(larger(results))
+        if not arguments.no_idle:
+            asyncio.run(idle(results))
+    finally:
+        # A late failure must not cost the figures that came before it.
+        is_met = report(results)
+    return 0 if is_met else 1
 
 
 if __name__ == "__main__":

@@ -152,7 +152,7 @@ class Bench:
     @contextlib.asynccontextmanager
     async def running(cls, program: Program) -> AsyncIterator["Bench"]:
         """A fresh control plane, in which only the operator acts."""
-        sandbox = Sandbox("benchmark")
+        sandbox = Sandbox(f"{os.environ.get('AIS_SANDBOX', 'controller')}-benchmark")
         try:
             settings = Settings(nodes=("A3",), admit_only=True)
             await asyncio.to_thread(sandbox.start, settings, lambda _step: None, attached=True)
@@ -274,24 +274,22 @@ class Bench:
         """Give each service a ready router pod. One real router answers at all their addresses."""
         _say("Starting a router")
         (node,) = await self._kube.items("/api/v1/nodes")
-        first, *others = await self._kube.items(path_of("apps/v1", "Deployment", "default"))
-
-        async def create_pod(deployment: Object, **placement: str) -> str:
-            pod, name = deployment["spec"]["template"], deployment["metadata"]["name"]
-            pod = {"metadata": pod["metadata"] | {"name": name}, "spec": pod["spec"] | placement}
-            await self._kube.call("POST", _PODS, pod)
-            return f"{_PODS}/{name}"
-
-        path = await create_pod(first, nodeName=node["metadata"]["name"])
+        deployments = await self._kube.items(path_of("apps/v1", "Deployment", "default"))
+        # These nodes only pretend to run a pod that has a role's label, so this one has none.
+        spec = deployments[0]["spec"]["template"]["spec"] | {"nodeName": node["metadata"]["name"]}
+        await self._kube.call("POST", _PODS, {"metadata": {"name": "router"}, "spec": spec})
         async with asyncio.timeout(120):
-            while not is_ready(real := await self._kube.call("GET", path)):
+            while not is_ready(real := await self._kube.call("GET", f"{_PODS}/router")):
                 await asyncio.sleep(0.5)
 
         async def stand_in(deployment: Object) -> None:
-            path = f"{await create_pod(deployment)}/status"
-            await self._kube.call("PATCH", path, {"status": real["status"]}, MERGE_PATCH)
+            pod, name = deployment["spec"]["template"], deployment["metadata"]["name"]
+            pod["metadata"]["name"] = name
+            await self._kube.call("POST", _PODS, pod)
+            status = {"status": real["status"]}
+            await self._kube.call("PATCH", f"{_PODS}/{name}/status", status, MERGE_PATCH)
 
-        await each(stand_in, others)
+        await each(stand_in, deployments)
 
     async def autoscale(self) -> None:
         """Hand every role to the scaler, with today's count as its least."""
