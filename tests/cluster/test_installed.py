@@ -128,12 +128,12 @@ def test_without_the_extra_there_is_no_torch_and_validate_imports_little(wheel, 
 
 
 def test_the_wheel_holds_the_recipes(from_wheel, tmp_path):
-    name = "DeepSeek-R1-W8A8"
+    name = "GLM-5.2-W8A8C8"
     config = shapes.write(name, tmp_path) / "config.json"
     options = ["--accelerator=A3", "--nodes=4", f"--model-config={config}"]
     result = run(from_wheel / "aisctl", "init", f"pvc://models/{name}", *options, cwd=tmp_path)
     assert result.returncode == 0, result.stderr
-    assert "deepseek-r1-2p1d" in result.stderr
+    assert "glm-5.2-1p1d" in result.stderr
 
 
 def assert_the_demo_showed_its_service(output):

@@ -59,7 +59,7 @@ def test_smollm2_from_the_hub(cluster, oracle, mode, dbo):
         served.assert_smollm2_serves(cluster, client, name, oracle, dbo=dbo, graphs=False)
 
 
-@extended  # DeepSeek-R1 in miniature serves MLA in CI, with a prefill role and with an FFN role.
+@extended  # CI has sparse MLA in both roles below, and dense MLA in tests/engine.
 @pytest.mark.parametrize(("mode", "dbo"), [("D2D", True), ("D2H", False)])
 def test_deepseek_v2_from_a_claim(cluster, oracle, mode, dbo):
     name, folder = f"deepseek-{mode.lower()}", models.folder() / "deepseek-v2"
@@ -136,7 +136,7 @@ def test_image_chat(cluster, oracle, mode, graph_mode):
                 ask(single_engine, f"http://127.0.0.1:{PREFILL}/health")
 
 
-@extended  # DeepSeek-R1 in miniature has such ranks too.
+@extended  # GLM-5.2 in miniature has such ranks too.
 def test_data_parallel_ranks_on_two_nodes_are_all_used(cluster, oracle):
     decode = {"parallelism": {"data": 2, "expert": True}, "args": SMALL_STEPS}
     spec = spec_of("pvc://models/qwen3-moe", decode=decode, pool="on-hosts")
@@ -199,9 +199,16 @@ def assert_prefill_and_every_decode_rank_serve(cluster, client, name, oracle, ch
     return decode
 
 
-def test_deepseek_with_prefill_in_miniature(cluster, oracle):
-    name, checkpoint = "deepseek-r1-2p1d", "deepseek-v3-w8a8"
-    spec = miniature.spec_of(name, checkpoint) | {"pool": "a3-on-hosts"}
+def test_glm_with_prefill_in_miniature(cluster, oracle):
+    """With fewer workers than in test_family_glm.py, and with decode's ranks on two nodes."""
+    name, checkpoint = "glm", "glm-5.2-w8a8"
+    spec = miniature.spec_of(
+        "glm-5.2-1p1d",
+        checkpoint,
+        prefill={"tensor": 2, "expert": True},
+        decode={"data": 2, "expert": True},
+    )
+    spec["pool"] = "a3-on-hosts"
     with serving(cluster, name, spec) as client:
         decode = assert_prefill_and_every_decode_rank_serve(
             cluster, client, name, oracle, checkpoint
@@ -215,9 +222,9 @@ def test_deepseek_with_prefill_in_miniature(cluster, oracle):
         assert [each["restarts"] for each in cluster.instances(name).values()] == [0, 0]
 
 
-def test_deepseek_r1_64a16f_in_miniature(cluster, oracle):
-    name, checkpoint = "r1-64a16f", "deepseek-v3-w8a8"
-    spec = miniature.spec_of("deepseek-r1-64a16f", checkpoint)
+def test_deepseek_64a16f_in_miniature(cluster, oracle):
+    name, checkpoint = "deepseek-64a16f", "deepseek-v3.2-w8a8"
+    spec = miniature.spec_of("deepseek-v3.2-64a16f", checkpoint)
     with serving(cluster, name, spec) as client:
         served.assert_tokens_agree_with_quantised_transformers(
             client, name, oracle, models.folder() / checkpoint

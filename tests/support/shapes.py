@@ -129,6 +129,12 @@ _DEEPSEEK_V4 = {
     "sliding_window": 128,
     "compress_ratios": [0, 0, *[4, 128] * 20, 4, 0],
 }
+_DEEPSEEK_V3_2 = {
+    **_DEEPSEEK_V3,
+    **_INDEXER,
+    "architectures": ["DeepseekV32ForCausalLM"],
+    "model_type": "deepseek_v32",
+}
 _GLM_5 = {
     **_decoder("GlmMoeDsaForCausalLM", "glm_moe_dsa", 78, 6144, 64, 64, 12288, 154880, 202752),
     **_latent(
@@ -177,13 +183,8 @@ SHAPES = {
         **_decoder("DeepseekV2ForCausalLM", "deepseek_v2", 27, 2048, 16, 16, 10944, 102400, 163840),
         **_latent(query_rank=None, experts=64, shared=2, expert_width=1408, dense_layers=1),
     },
-    "DeepSeek-V3.2": {
-        **_DEEPSEEK_V3,
-        **_INDEXER,
-        "architectures": ["DeepseekV32ForCausalLM"],
-        "model_type": "deepseek_v32",
-        "quantization_config": _FP8,
-    },
+    "DeepSeek-V3.2": _DEEPSEEK_V3_2 | {"quantization_config": _FP8},
+    "DeepSeek-V3.2-W8A8": _DEEPSEEK_V3_2,
     "DeepSeek-V4-Flash": _DEEPSEEK_V4 | {"quantization_config": _FP8, "expert_dtype": "fp4"},
     "DeepSeek-V4-Flash-W8A8": _DEEPSEEK_V4,
     # An assumption: the first release's sizes, with the DSpark block that the tutorial describes.

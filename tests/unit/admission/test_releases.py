@@ -1,11 +1,15 @@
 """A service is judged by the profile of the engine release that it runs."""
 
+import subprocess
+
 import pytest
+import yaml
 
 from ascend_operator.engines import profile
 from ascend_operator.engines.releases import BEHAVIOURS, SYNONYMS
 from ascend_runtime import pins
 from tests.support import releases
+from tests.support.released import RELEASED
 from tests.unit.admission.builders import judge, rules
 from tests.unit.admission.test_rules import IMAGE, LITE, MOE, WIDE, args, env, on, option, sizes
 from tests.unit.plan import services
@@ -152,8 +156,8 @@ def _refusing(example):
 def test_examples_are_refused_only_where_the_recipes_page_says():
     refused = {name: _refusing(example) for name, example in services.published().items()}
     assert {name: found for name, found in refused.items() if found} == {
-        "deepseek-r1-64a16f": {OLD},
         "deepseek-v2-lite-1a1f": {OLD},
+        "deepseek-v3.2-64a16f": {OLD, MIDDLE},
         "deepseek-v4-flash": {OLD, MIDDLE},
         "deepseek-v4-flash-1p1d": {OLD, MIDDLE},
         "deepseek-v4-flash-a2": {OLD},
@@ -164,3 +168,11 @@ def test_examples_are_refused_only_where_the_recipes_page_says():
         "qwen3-235b": {OLD, MIDDLE},
         "qwen3.5-397b-1p1d": {OLD},
     }
+
+
+@pytest.mark.parametrize("name", ["deepseek-r1-2p1d", "deepseek-r1-64a16f"])
+@pytest.mark.parametrize("commit", RELEASED)
+def test_a_copy_of_a_dropped_example_is_accepted_on_its_release(commit, name):
+    show = ["git", "-C", services.ROOT, "show", f"{commit}:examples/{name}.yaml"]
+    spec = yaml.safe_load(subprocess.check_output(show))["spec"]
+    assert not services.judge(spec | {"runtime": {"release": MIDDLE}}).errors

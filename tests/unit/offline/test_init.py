@@ -55,10 +55,10 @@ def test_every_model_gets_an_accepted_manifest_or_the_nodes_that_it_needs(init, 
 
 
 def test_a_published_recipe_is_taken_where_it_fits(init):
-    spec, plan, remarks = init("DeepSeek-R1-W8A8", "A3", 8)
-    assert "recipe deepseek-r1-2p1d gives" in remarks
-    assert (spec["prefill"]["replicas"], spec["decode"]["replicas"], plan["nodes"]) == (4, 2, 8)
-    assert spec["decode"]["parallelism"] == {"data": 32, "expert": True}
+    spec, plan, remarks = init("GLM-5.2-W8A8C8", "A3", 8)
+    assert "recipe glm-5.2-1p1d gives" in remarks
+    assert (spec["prefill"]["replicas"], spec["decode"]["replicas"], plan["nodes"]) == (2, 2, 8)
+    assert spec["decode"]["parallelism"] == {"data": 16, "tensor": 2, "expert": True}
     assert spec["model"]["quantization"] == "ascend"
     assert "trustRemoteCode" not in spec["model"]
 

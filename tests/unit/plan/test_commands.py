@@ -142,7 +142,7 @@ def test_a_router_has_the_limits_that_a_quota_demands(resources, memory):
     ("given", "expected"), [([], "837"), ([{"name": "HCCL_BUFFSIZE", "value": "2048"}], "2048")]
 )
 def test_the_ffn_gets_the_buffer_that_mc2_needs_unless_one_is_given(given, expected):
-    raw = services.manifest(services.EXAMPLES / "deepseek-r1-64a16f.yaml")["spec"]
+    raw = services.manifest(services.EXAMPLES / "deepseek-v3.2-64a16f.yaml")["spec"]
     raw["ffn"]["env"] = given
     service = ResolvedService.of("chat", Spec.model_validate(raw), Site(), services.facts_for(raw))
     members = layout.members(service.spec, "ffn", service.pool)

@@ -33,7 +33,6 @@ EAGER = {"enforce_eager": True}
 BASE = {"seed": 1024, "trust_remote_code": True, "enable_prefix_caching": False}
 MOE = BASE | {"enable_expert_parallel": True}
 QUANTISED = MOE | {"quantization": "ascend"}
-MTP = {"speculative_config": {"method": "deepseek_mtp", "num_speculative_tokens": 1}}
 NPU = {"HCCL_OP_EXPANSION_MODE": "AIV", "PYTORCH_NPU_ALLOC_CONF": "expandable_segments:True"}
 STEP = {"VLLM_EXECUTE_MODEL_TIMEOUT_SECONDS": 30000}
 SHELL = {"LD_PRELOAD": "jemalloc", "LD_LIBRARY_PATH": "mooncake"}
@@ -60,10 +59,6 @@ def limits(length, tokens, sequences, memory):
 
 def threads(count):
     return {"OMP_PROC_BIND": "false", "OMP_NUM_THREADS": count}
-
-
-def tuned(count, buffer):
-    return NPU | threads(count) | {"TASK_QUEUE_ENABLE": 1, "HCCL_BUFFSIZE": buffer}
 
 
 def options(**given):
@@ -137,25 +132,6 @@ def qwen3():
     }
 
 
-def deepseek_r1():
-    prefill, decode = pair((2, 8), (32, 1))
-    both, old = QUANTISED | MTP | {"served_model_name": ["ds_r1"]}, {"VLLM_USE_V1": 1}
-    prefill |= limits(40000, 16384, 8, 0.9) | EAGER | options(enable_shared_expert_dp=True)
-    decode |= (
-        limits(40000, 256, 40, 0.94)
-        | GRAPH
-        | options(
-            recompute_scheduler_enable=True,
-            multistream_overlap_shared_expert=True,
-            finegrained_tp_config={"lmhead_tensor_parallel_size": 16},
-        )
-    )
-    return {
-        "prefill": Recipe(both | prefill, tuned(10, 256) | old, (2, 2), (*old,)),
-        "decode": Recipe(both | decode, tuned(10, 600) | old, (2, 16), (*old,)),
-    }
-
-
 def attention_and_ffn():
     plugin = {
         "enable_dbo": True,
@@ -177,7 +153,7 @@ def attention_and_ffn():
     )
     differences = (
         *(f"--{name.replace('_', '-')}" for name in plugin),
-        *("--additional-config", "--compilation-config", "--enforce-eager", "--tokenizer-mode"),
+        *("--additional-config", "--compilation-config", "--enforce-eager"),
         "VLLM_PLUGINS",
     )
     variables = NPU | {"VLLM_PLUGINS": "ascend,afd"}
@@ -194,14 +170,13 @@ def attention_and_ffn():
             both | limits(18432, 112, 112, 0.93) | {"data_parallel_size": 16},
             variables | {"HCCL_BUFFSIZE": 2048},
             (1, 16),
-            (*differences, "--async-scheduling", "--reasoning-parser"),
+            (*differences, "--async-scheduling", "--reasoning-parser", "--tokenizer-mode"),
         ),
     }
 
 
 RECIPES = {
-    "deepseek-r1-2p1d": deepseek_r1(),
-    "deepseek-r1-64a16f": attention_and_ffn(),
+    "deepseek-v3.2-64a16f": attention_and_ffn(),
     "deepseek-v2-lite-1a1f": v2_lite(),
     "qwen2.5-vl-1p1d": qwen25_vl(),
     "qwen2.5-vl-1p1d-d2h": qwen25_vl("MooncakeD2RHConnectorV1"),

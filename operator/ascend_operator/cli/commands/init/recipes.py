@@ -17,7 +17,6 @@ from ascend_operator.plan import hccl
 
 # The examples for each model, by its architecture, layers and hidden size.
 BY_MODEL: Final = {
-    ("DeepseekV3ForCausalLM", 61, 7168): ("deepseek-r1-2p1d",),
     ("DeepseekV4ForCausalLM", 43, 4096): (
         *("deepseek-v4-flash", "deepseek-v4-flash-a2", "deepseek-v4-flash-1p1d"),
     ),
