@@ -86,7 +86,7 @@ _RENAMED = {
     "up_proj": "w3",
     "e_score_correction_bias": "bias",
 }
-_QUANTISED = re.compile(r"(wq_a|wq_b|attn\.wkv|w[123])\.weight$")
+_QUANTISED = re.compile(r"\.(wq_a|wq_b|attn\.wkv|w[123])\.weight$")
 _FLOAT32 = re.compile(r"hc_|attn_sink|ape$|gate\.bias|confidence_head")
 
 

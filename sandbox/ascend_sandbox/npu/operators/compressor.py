@@ -113,17 +113,12 @@ def compressor(
     """Store each token's state, and return an entry for each window that this step completes."""
     require("(rotary_mode, cache_mode)", (rotary_mode, cache_mode), (_INTERLEAVED, _PAGED))
     require("has seqused", seqused is not None, False)
-    room = min(len(x), len(x) // cmp_ratio + len(start_pos))
-    check(len(rope_cos) == room, f"takes angles for {room} entries, not {len(rope_cos)}")
     projected = (x.double() @ torch.cat([wkv, wgate]).double().T).float()
-    entries = torch.full((room, len(norm_weight)), math.nan, dtype=torch.float64)
+    entries = torch.full((len(rope_sin), len(norm_weight)), math.nan, dtype=torch.float64)
     filled, block_size = 0, state_cache.shape[1]
     for request, rows, start, end in _requests(cu_seqlens, start_pos):
-        table, positions, states = (
-            state_block_table[request],
-            torch.arange(start, end),
-            projected[rows],
-        )
+        table, states = state_block_table[request], projected[rows]
+        positions = torch.arange(start, end)
         states[:, len(wkv) :] += ape[positions % cmp_ratio]
         if completed := end // cmp_ratio - start // cmp_ratio:
             first = (start // cmp_ratio - (coff - 1)) * cmp_ratio

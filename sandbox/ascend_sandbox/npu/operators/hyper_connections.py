@@ -23,13 +23,13 @@ def npu_hc_pre_v2(
     joined = streams.flatten(-2)
     joined = joined * torch.rsqrt(joined.square().mean(dim=-1, keepdim=True) + norm_eps)
     sizes = [hc_mult, hc_mult, hc_mult**2]
-    scales = hc_scale.repeat_interleave(torch.tensor(sizes))
+    scales = torch.cat([hc_scale[part].expand(size) for part, size in enumerate(sizes)])
     merging, spreading, mixing = (joined @ hc_fn.double().T * scales + hc_base).split(sizes, dim=-1)
     merged = ((merging.sigmoid() + hc_eps).unsqueeze(-1) * streams).sum(dim=-2)
     mixing = mixing.unflatten(-1, (hc_mult, hc_mult)).softmax(dim=-1) + hc_eps
     # The softmax stands for the first of Sinkhorn's passes over the rows.
     for axis in [-2, *[-1, -2] * (hc_sinkhorn_iters - 1)]:
-        mixing /= mixing.sum(dim=axis, keepdim=True) + hc_eps
+        mixing = mixing / (mixing.sum(dim=axis, keepdim=True) + hc_eps)
     return merged.to(x.dtype), 2 * spreading.sigmoid().float(), mixing.float()
 
 
