@@ -21,6 +21,8 @@ class Family:
     attention: tuple[str, ...] = ("self_attn",)
     # Encoders, such as a vision tower. They stay whole beside attention, with their own MLPs.
     towers: tuple[str, ...] = ()
+    # The FFN takes each row's token id, by which some layers choose their experts.
+    routes_by_token_id: bool = False
     # The plugin in the images of 0.1.0 can split it too.
     in_first_release: bool = False
 
@@ -50,6 +52,7 @@ class Family:
 FAMILIES: Final = (
     Family(("DeepseekV2ForCausalLM", "DeepseekV3ForCausalLM"), in_first_release=True),
     Family(("DeepseekV32ForCausalLM", "GlmMoeDsaForCausalLM")),
+    Family(("DeepseekV4ForCausalLM",), ffn_in_checkpoints=("ffn",), routes_by_token_id=True),
     Family(("LlamaForCausalLM",), in_first_release=True),
     Family(("Qwen2ForCausalLM", "Qwen3ForCausalLM", "Qwen3MoeForCausalLM"), in_first_release=True),
     Family(

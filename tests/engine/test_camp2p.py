@@ -108,9 +108,9 @@ def test_attention_gives_up_on_an_ffn_that_has_gone():
 def test_what_a_window_held_before_is_never_taken_for_rows(monkeypatch):
     lay_out, port = CAMP2pAFDConnector._lay_out, next(ports)
 
-    def on_used_windows(link, memories, slot_bytes):
+    def on_used_windows(link, memories, *sizes):
         memories[link.ffn_group.member].view(torch.int32).fill_(1)  # the first sequence number
-        lay_out(link, memories, slot_bytes)
+        lay_out(link, memories, *sizes)
         link._transfers._timeout = 0.2
 
     monkeypatch.setattr(CAMP2pAFDConnector, "_lay_out", on_used_windows)

@@ -19,9 +19,10 @@ def join(request, monkeypatch):
     monkeypatch.setenv(CHIP_VARIABLE, "A3")  # the chip that has every connector
     port = next(ports)
 
-    def joined(member, size, dtype=torch.float32, timeout=30):
+    def joined(member, size, dtype=torch.float32, timeout=30, with_token_ids=False):
         ffn_group = connector.FfnGroup("127.0.0.1", port, member, size, timeout, ROW_LIMIT)
-        return connector.lookup(request.param)(ffn_group, connector.Rows(LAYERS, WIDTH, dtype, NPU))
+        rows = connector.Rows(LAYERS, WIDTH, dtype, NPU, with_token_ids)
+        return connector.lookup(request.param)(ffn_group, rows)
 
     return joined
 
@@ -114,6 +115,54 @@ def test_rows_not_given_arrive_as_zeros(join, given):
 
     received, _ = run_members(ffn, attention)
     assert received == [[[1] * WIDTH] * given + [[0] * WIDTH] * (5 - given)] * LAYERS
+
+
+def test_token_ids_arrive_in_the_order_of_their_rows_and_outlast_the_layers(join):
+    transactions = [((3, 1), (4, ROW_LIMIT)), ((2, 5),)]
+
+    def ids_of(count, *identity):
+        """The last row is padding. The ids need all of their bits."""
+        return [2**31 - 1 - hash((row, *identity)) % 2**20 for row in range(count - 1)]
+
+    def ffn():
+        link, seen = join(0, 3, torch.bfloat16, with_token_ids=True), []
+        for transaction, counts in enumerate(transactions, start=1):
+            link.begin(transaction, counts)
+            ids = []
+            for layer in range(LAYERS):
+                for stage in range(len(counts)):
+                    rows = link.receive(stage, layer)
+                    if layer == 0:
+                        ids.append(link.receive_token_ids(stage))
+                    link.send(stage, layer, rows * 2)
+            link.join()
+            seen.append(fault_of(link) or [each.tolist() for each in ids])
+        return seen
+
+    def attention(member):
+        link = join(member, 3, torch.bfloat16, with_token_ids=True)
+        for transaction, counts in enumerate(transactions, start=1):
+            own = [stage[member - 1] for stage in counts]
+            link.begin(transaction, tuple(zip(own)))
+            for stage, count in enumerate(own):
+                ids = torch.tensor(ids_of(count, stage, member), dtype=torch.int32)
+                link.send_token_ids(stage, ids.to(NPU))
+            for layer in range(LAYERS):
+                sent = [rows_of(count, torch.bfloat16, layer, member) for count in own]
+                for stage, rows in enumerate(sent):
+                    link.send(stage, layer, rows)
+                for stage, rows in enumerate(sent):
+                    assert torch.equal(link.receive(stage, layer), rows * 2)
+
+    seen, *others = run_members(ffn, lambda: attention(1), lambda: attention(2))
+    assert others == [None, None]
+    assert seen == [
+        [
+            [*ids_of(first, stage, 1), 0, *ids_of(second, stage, 2), 0]
+            for stage, (first, second) in enumerate(counts)
+        ]
+        for counts in transactions
+    ]
 
 
 def test_no_method_waits_for_the_device(join):

@@ -1,7 +1,9 @@
-"""DeepSeek-V4-Flash in W8A8 on an A3: a stock engine against transformers."""
+"""DeepSeek-V4-Flash in W8A8 on an A3: a stock engine against transformers, and an FFN role."""
 
+import contextlib
 import json
 import random
+from dataclasses import replace
 from pathlib import Path
 from unittest.mock import patch
 
@@ -10,14 +12,14 @@ import torch
 
 from ascend_sandbox.npu.operators import registry
 from tests.engine import stock
-from tests.engine.instance import Request
+from tests.engine.instance import Instance, Layout, Request
 from tests.support import models
 from tests.support.marks import extended
 
 pytestmark = extended
 
 MODEL = models.folder() / "deepseek-v4-w8a8"
-DRAFTS = 2
+DRAFTS, NEVER = 2, 10**6
 ENGINE = {
     "quantization": "ascend",
     "block_size": 32,
@@ -39,8 +41,12 @@ def requests(lengths, count):
 # The indexer must choose from 52 tokens on. The second request completes its first entry of 128
 # tokens while it decodes, and the last prompt takes two steps.
 REQUESTS = requests((6, 123, 75, 270), 10)
-# These take few steps.
+# vllm-ascend rounds a decoding token otherwise in a step that also has a prompt. Where bits are
+# compared, all prompts therefore fit in one step, in whatever order they arrive.
+TOGETHER = requests((6, 123, 75, 101), 8)
 SHORT = requests((58, 63, 139, 56), 4)
+# A split step cuts the second prompt after 71 tokens, within a window of each compressor.
+STRADDLING = requests((7, 150), 4)
 # Each fault has one operator model misread one argument.
 FAULTS = {
     "npu_hc_pre_v2": ("hc_base", lambda base: base.flip(0)),
@@ -57,6 +63,25 @@ FAULTS = {
 
 
 class Probe(stock.EmulatorProbe):
+    def record_drafts(self):
+        drafter, self.drafts = self.model_runner.speculator, []
+        propose = drafter.propose
+
+        def recorded(*args, **options):
+            drafts = propose(*args, **options)
+            self.drafts += drafts.tolist()
+            return drafts
+
+        drafter.propose = recorded
+
+    def take_drafts(self):
+        taken, self.drafts = sorted(self.drafts), []
+        return taken
+
+    def reuse_indices(self, reused):
+        """Have the last layer take the choice of the indexer before it, as IndexCache does."""
+        self.get_model().model.layers[-1].self_attn.indexer.skip_topk = reused
+
     def plant(self, operator):
         """The registry checks a call's arguments just before its model runs, in a replay too."""
         argument, misread = FAULTS[operator]
@@ -79,12 +104,10 @@ class Probe(stock.EmulatorProbe):
 
 
 def generate(engine, asked):
-    """The results, and how many drafts were accepted at each position."""
-    before = engine.call("accepted_drafts")
+    """The results, and every step's drafts."""
     results = engine.generate(asked)
     assert not any(result.error for result in results), engine.first_error()
-    after = engine.call("accepted_drafts")
-    return results, [now - then for then, now in zip(before, after, strict=True)]
+    return results, engine.rpc("take_drafts")[0]
 
 
 def agrees(oracle, asked, results):
@@ -97,16 +120,18 @@ def agrees(oracle, asked, results):
 @pytest.fixture(scope="module")
 def stock_engine():
     with stock.start(MODEL, dtype="bfloat16", **ENGINE, **GRAPHS) as engine:
-        yield engine.wait_until_started()
+        engine.wait_until_started().rpc("record_drafts")
+        yield engine
 
 
 @pytest.fixture(scope="module")
 def stock_run(stock_engine):
-    return generate(stock_engine, REQUESTS)
+    return generate(stock_engine, TOGETHER)
 
 
-def test_graphs_and_mtp_agree_with_transformers(stock_engine, stock_run, oracle):
-    results, accepted = stock_run
+def test_graphs_and_mtp_agree_with_transformers(stock_engine, oracle):
+    results, _ = generate(stock_engine, REQUESTS)
+    accepted = stock_engine.call("accepted_drafts")
     assert agrees(oracle, REQUESTS, results)
     (counts,) = stock_engine.rpc("take_graph_counts")
     assert counts["replays"] > 10
@@ -136,3 +161,92 @@ def test_the_memory_estimate_is_what_the_engine_reserves(stock_engine, monkeypat
     shape = model_config.shape_of(json.loads((MODEL / "config.json").read_text()))
     estimate = footprint.compressed_cache_bytes(shape, 1024, in_flight=2 * 320, draft_layers=1)
     assert stock_engine.rpc("bytes_of_one_request") == [pytest.approx(estimate, rel=0.03)]
+
+
+@contextlib.contextmanager
+def beside_an_ffn_role(ffn_flags=(), engine=None, **options):
+    layout = Layout(
+        MODEL,
+        dtype="bfloat16",
+        engine=ENGINE | (engine or {}),
+        ffn_flags=("--quantization=ascend", *ffn_flags),
+        **options,
+    )
+    with Instance(layout) as instance:
+        instance.wait_until_started().rpc("start_recording")
+        instance.rpc("record_drafts")
+        yield instance
+
+
+def run(instance, asked, thresholds, expected_step):
+    """The results and drafts of a run that has a step of this mode and this many stages."""
+    instance.rpc("set_thresholds", *thresholds)
+    instance.rpc("allow_replay", expected_step[0] == "replay")
+    instance.rpc("forget_steps")
+    outcome = generate(instance, asked)
+    steps = instance.rpc("take_steps")[0]
+    assert expected_step in {(step["mode"], len(step["stages"])) for step in steps}
+    return outcome
+
+
+class TestOneFfnRank:
+    @pytest.fixture(scope="class")
+    @classmethod
+    def instance(cls):
+        # With this alone, every indexer still chooses for itself.
+        overrides = {"use_index_cache": True}
+        with beside_an_ffn_role(
+            [f"--hf-overrides={json.dumps(overrides)}"],
+            {"hf_overrides": overrides},
+            chip="A3",
+            graphs=(2, 4),
+        ) as running:
+            yield running
+
+    @pytest.mark.parametrize("mode", ["eager", "replay"])
+    def test_split_steps_equal_the_stock_engine_bit_for_bit(self, instance, stock_run, mode):
+        assert run(instance, TOGETHER, (2, NEVER), (mode, 2)) == stock_run
+
+    def test_a_padded_graph_does_too(self, instance, stock_engine):
+        expected = generate(stock_engine, SHORT[:3])
+        assert run(instance, SHORT[:3], (2, NEVER), ("replay", 2)) == expected
+
+    def test_a_prompt_that_is_cut_in_two_carries_its_state_across(self, instance, stock_engine):
+        expected = generate(stock_engine, STRADDLING)
+        assert run(instance, STRADDLING, (NEVER, 2), ("eager", 2)) == expected
+
+    def test_each_half_leaves_its_own_rows_for_mtp(self, instance, stock_engine):
+        results, drafts = generate(stock_engine, SHORT)
+        assert run(instance, SHORT, (NEVER, 2), ("eager", 2)) == (results, drafts)
+
+        # Without this fix the tokens stay right, and the drafts silently change.
+        instance.rpc("remove_fix", "compressed_attention")
+        _, other_drafts = run(instance, SHORT, (NEVER, 2), ("eager", 2))
+        instance.rpc("restore_fix")
+        assert other_drafts != drafts
+
+    def test_each_half_reuses_its_own_indices(self, instance):
+        own = run(instance, SHORT, (), ("eager", 1))
+        instance.rpc("reuse_indices", True)
+        whole = run(instance, SHORT, (), ("eager", 1))
+        split = run(instance, SHORT, (2, 2), ("eager", 2))
+        instance.rpc("reuse_indices", False)
+        assert split == whole != own
+
+
+@pytest.mark.parametrize(
+    "layout",
+    [
+        pytest.param({"chip": "A3", "connector": "CAMP2P", "data": 2}, id="DP2-A3"),
+        pytest.param({"chip": "A2", "connector": "P2P", "tensor": 2}, id="TP2-A2"),
+    ],
+)
+def test_token_ids_reach_two_ffn_ranks(oracle, layout):
+    # One rank ends early, and then takes part in the other's graphs while idle.
+    asked = [
+        replace(request, rank=rank, count=2 if rank else 6)
+        for request, rank in zip(SHORT, (0, 1, 0, 1), strict=True)
+    ]
+    with beside_an_ffn_role(ffn=2, graphs=(2,), **layout) as instance:
+        results, _ = run(instance, asked, (2, 2), ("replay", 2))
+    assert agrees(oracle, asked, results)

@@ -6,7 +6,10 @@ from ascend_operator.facts.json_reading import as_count, as_list, as_name, as_ob
 from ascend_operator.facts.model import Shape
 
 _TEXT_PARTS = ("thinker_config", "text_config", "llm_config", "language_config")
-_OTHER_MODALITIES = ("vision_config", "audio_config", "visual", "vision_tower", "thinker_config")
+_OTHER_MODALITIES = (
+    *("vision_config", "audio_config", "visual", "vision_tower", "thinker_config"),
+    "vision_n_layers",
+)
 _COUNTS = {
     "layers": ("num_hidden_layers", "n_layer", "n_layers", "num_layers"),
     "hidden": ("hidden_size", "n_embd", "d_model"),

@@ -106,6 +106,12 @@ class AttentionSession:
         self._shares = [None if ranks == 1 else slice(own * n, (own + 1) * n) for n in counts]
         self._connector.begin(self._transaction, tuple(zip(counts)))
 
+    def send_token_ids(self, stage: int, ids: torch.Tensor) -> None:
+        """Send the ids of this rank's share of a stage's rows, before its first layer."""
+        assert self._connector is not None
+        share = self._shares[stage]
+        self._connector.send_token_ids(stage, (ids if share is None else ids[share]).int())
+
     def exchange(
         self, stage: int, hidden: torch.Tensor, between: Callable[[], None]
     ) -> torch.Tensor:

@@ -1,7 +1,7 @@
 """The `CAMP2P` connector: AscendC kernels that copy through HCCL windows, on A3.
 
-Each member's window has a slot for every stage and sender. The HCCL group
-only lends its windows: a collective on it would overwrite them.
+Each member's window has a slot for every stage and sender, and another for any token ids. The
+HCCL group only lends its windows: a collective on it would overwrite them.
 """
 
 from datetime import timedelta
@@ -19,6 +19,8 @@ _FFN = 0
 _A3 = "Ascend910_93"
 # HCCL gives a group twice its buffer size, for input and output.
 _WINDOW_BYTES_PER_MEBIBYTE = 2 * 2**20
+# By stage and peer.
+_Slots = list[list[windows.Slot]]
 
 
 def _slot_name(number: int) -> str:
@@ -43,7 +45,10 @@ class CAMP2pAFDConnector(Connector):
             raise AfdError(str(error)) from error
         member, size = ffn_group.member, ffn_group.size
         slot_bytes = windows.slot_bytes(ffn_group.row_limit * rows.width * rows.dtype.itemsize)
-        window_bytes = STAGES * (size - 1) * slot_bytes
+        id_bytes = 0
+        if rows.with_token_ids:
+            id_bytes = windows.slot_bytes(ffn_group.row_limit * torch.int32.itemsize)
+        window_bytes = STAGES * (size - 1) * (slot_bytes + id_bytes)
         timeout = timedelta(seconds=ffn_group.timeout)
         self._store = dist.TCPStore(ffn_group.host, ffn_group.port, size, member == _FFN, timeout)
         self._group = process_group.join(
@@ -54,7 +59,7 @@ class CAMP2pAFDConnector(Connector):
             timeout,
             buffer_mebibytes=-(-window_bytes // _WINDOW_BYTES_PER_MEBIBYTE),
         )
-        self._lay_out(self._map_windows(window_bytes), slot_bytes)
+        self._lay_out(self._map_windows(window_bytes), slot_bytes, id_bytes)
         self._counts: Counts = ()
 
     def _map_windows(self, needed: int) -> list[torch.Tensor]:
@@ -76,21 +81,31 @@ class CAMP2pAFDConnector(Connector):
             )
         return memories
 
-    def _lay_out(self, memories: list[torch.Tensor], slot_bytes: int) -> None:
+    def _slots(
+        self, memories: list[torch.Tensor], offset: int, slot_bytes: int
+    ) -> tuple[_Slots, _Slots]:
+        """Lay out slots of one size from this offset. Return the inboxes and the outboxes."""
         me, senders = self.ffn_group.member, self.ffn_group.size - 1
 
         def slot(stage: int, peer: int, receiver: int) -> windows.Slot:
-            start = (stage * senders + max(me, peer) - 1) * slot_bytes
+            start = offset + (stage * senders + max(me, peer) - 1) * slot_bytes
             memory = memories[receiver][start : start + slot_bytes]
             return windows.Slot(memory, peer * STAGES + stage)
 
         peers = range(1, self.ffn_group.size) if me == _FFN else [_FFN]
-        self._inboxes = [[slot(stage, peer, me) for peer in peers] for stage in range(STAGES)]
-        self._outboxes = [[slot(stage, peer, peer) for peer in peers] for stage in range(STAGES)]
-        # A window starts with anything in it, so nobody may post until all have cleared theirs.
-        for inboxes in self._inboxes:
-            for inbox in inboxes:
+        inboxes = [[slot(stage, peer, me) for peer in peers] for stage in range(STAGES)]
+        outboxes = [[slot(stage, peer, peer) for peer in peers] for stage in range(STAGES)]
+        for of_stage in inboxes:
+            for inbox in of_stage:
                 inbox.memory[: windows.HEADER_BYTES].zero_()
+        return inboxes, outboxes
+
+    def _lay_out(self, memories: list[torch.Tensor], slot_bytes: int, id_bytes: int) -> None:
+        self._inboxes, self._outboxes = self._slots(memories, 0, slot_bytes)
+        if id_bytes:
+            offset = STAGES * (self.ffn_group.size - 1) * slot_bytes
+            self._id_inboxes, self._id_outboxes = self._slots(memories, offset, id_bytes)
+        # A window starts with anything in it, so nobody may post until all have cleared theirs.
         torch.npu.synchronize()
         self._wait_until_all_have_cleared()
 
@@ -127,6 +142,22 @@ class CAMP2pAFDConnector(Connector):
         return arrived
 
     @override
+    def send_token_ids(self, stage: int, ids: torch.Tensor) -> None:
+        (outbox,), (count,) = self._id_outboxes[stage], self._counts[stage]
+        self._transfers.post(ids.unsqueeze(1), outbox, 0, count)
+
+    @override
+    def receive_token_ids(self, stage: int) -> torch.Tensor:
+        # Each peer's ids get memory of their own, which starts aligned as a peer's rows do.
+        parts = [
+            torch.empty(count, 1, dtype=torch.int32, device=self.rows.device)
+            for count in self._counts[stage]
+        ]
+        for part, inbox in zip(parts, self._id_inboxes[stage], strict=True):
+            self._transfers.collect(part, inbox, 0)
+        return torch.cat(parts).view(-1)
+
+    @override
     def join(self) -> None:
         """Do nothing, since every transfer is a kernel on the current stream."""
 
@@ -136,7 +167,7 @@ class CAMP2pAFDConnector(Connector):
 
     @override
     def close(self) -> None:
-        self._inboxes, self._outboxes = [], []
+        self._inboxes, self._outboxes, self._id_inboxes, self._id_outboxes = [], [], [], []
         group, self._group = self._group, None
         if group is not None:
             process_group.leave(group)

@@ -27,6 +27,8 @@ class Rows:
     width: int
     dtype: torch.dtype
     device: torch.device
+    # Each row's token id travels too, once in a stage, for layers that choose experts by it.
+    with_token_ids: bool = False
 
 
 @dataclass(frozen=True)
@@ -80,6 +82,20 @@ class Connector(ABC):
         """Return rows that are valid until the stage's next `send`.
 
         The FFN gets its peers' rows joined, in order.
+        """
+
+    @abstractmethod
+    def send_token_ids(self, stage: int, ids: torch.Tensor) -> None:
+        """On attention, before the stage's first `send`: give its rows' int32 token ids.
+
+        They are padded as the rows are. A graph may capture this too.
+        """
+
+    @abstractmethod
+    def receive_token_ids(self, stage: int) -> torch.Tensor:
+        """On the FFN, between the stage's first `receive` and `send`: return its rows' token ids.
+
+        They stay valid for the transaction. A graph may capture this too.
         """
 
     @abstractmethod

@@ -11,7 +11,7 @@ from vllm.forward_context import ForwardContext, override_forward_context
 from vllm.utils.network_utils import get_distributed_init_method, get_open_port
 from vllm.v1.worker.worker_base import WorkerWrapperBase
 
-from ascend_runtime.afd import half_model
+from ascend_runtime.afd import engine_config, half_model
 from ascend_runtime.afd.connector import STAGES
 from ascend_runtime.afd.metrics import Metrics
 from ascend_runtime.compat import forward_context
@@ -22,10 +22,14 @@ log = logging.getLogger(__name__)
 class _Forward:
     def __init__(self, mlps: list[torch.nn.Module], contexts: list[ForwardContext]) -> None:
         self._mlps, self._contexts = mlps, contexts
+        self._more_inputs: list[dict[str, torch.Tensor]] = [{}] * len(contexts)
+
+    def take_token_ids(self, stage: int, ids: torch.Tensor) -> None:
+        self._more_inputs[stage] = {"input_ids": ids}
 
     def compute(self, layer: int, stage: int, rows: torch.Tensor) -> torch.Tensor:
         with override_forward_context(self._contexts[stage]):
-            answer: torch.Tensor = self._mlps[layer](rows)
+            answer: torch.Tensor = self._mlps[layer](rows, **self._more_inputs[stage])
         return answer
 
 
@@ -61,6 +65,9 @@ class FfnLayers:
             for count in sorted({min(ascend.get_mc2_tokens_capacity(), limit), limit}):
                 shape = count, model.get_hidden_size()
                 forward = self.prepare([count])
+                if engine_config.family(self._config).routes_by_token_id:
+                    ids = torch.zeros(count, dtype=torch.int32, device=self.device)
+                    forward.take_token_ids(0, ids)
                 # A model's first layers may be dense, and its last ones have experts.
                 for layer in (0, len(self.mlps) - 1):
                     rows = torch.zeros(shape, dtype=model.dtype, device=self.device)

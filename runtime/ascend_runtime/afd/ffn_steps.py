@@ -15,6 +15,9 @@ from ascend_runtime.afd.settings import AfdError
 class Forward(Protocol):
     """The FFN's layers, set up for one step's row counts."""
 
+    def take_token_ids(self, stage: int, ids: torch.Tensor) -> None:
+        """Keep the ids of one stage's rows for its layers. Only some models' links carry them."""
+
     def compute(self, layer: int, stage: int, rows: torch.Tensor) -> torch.Tensor:
         """Return one layer's answer to one stage's rows."""
 
@@ -89,6 +92,8 @@ class FfnSteps:
                 self._control.progress_at = waiting_since = time.monotonic()
                 rows = link.receive(stage, layer)
                 self._metrics.wait_seconds += time.monotonic() - waiting_since
+                if layer == 0 and link.rows.with_token_ids:
+                    forward.take_token_ids(stage, link.receive_token_ids(stage))
                 answer = forward.compute(layer, stage, rows)
                 if (layer, stage) != last:
                     link.send(stage, layer, answer)

@@ -8,7 +8,7 @@ from vllm.config import VllmConfig
 from vllm.model_executor.model_loader import get_model_loader, register_model_loader
 from vllm.model_executor.model_loader.utils import get_model_architecture
 
-from ascend_runtime import ffn_families
+from ascend_runtime.afd import engine_config
 from ascend_runtime.afd.metrics import Metrics
 from ascend_runtime.afd.settings import AfdError
 from ascend_runtime.compat import partial_weights, skipped_modules, transformers_backend
@@ -16,13 +16,9 @@ from ascend_runtime.compat import partial_weights, skipped_modules, transformers
 Side = Literal["attention", "ffn"]
 
 
-def _family(config: VllmConfig) -> ffn_families.Family:
-    return ffn_families.BY_ARCHITECTURE[config.model_config.architecture]
-
-
 def load_only(side: Side, config: VllmConfig) -> None:
     """Have the worker's next `load_model` build this side, with the loader that the user chose."""
-    family = _family(config)
+    family = engine_config.family(config)
     is_skipped = family.is_ffn if side == "attention" else family.is_attention_only
     chosen = copy.copy(config.load_config)
     base: Any = type(get_model_loader(chosen))
@@ -51,7 +47,7 @@ def load_only(side: Side, config: VllmConfig) -> None:
 
 def mlps(model: torch.nn.Module, config: VllmConfig, metrics: Metrics) -> list[torch.nn.Module]:
     """Each layer's FFN, after checking that the model really came apart there."""
-    family = _family(config)
+    family = engine_config.family(config)
     for name, weight in model.named_parameters():
         if family.is_ffn_weight(name):
             metrics.ffn_weight_bytes += weight.nbytes

@@ -1,7 +1,8 @@
 """The `P2P` connector: HCCL send and receive, on any Ascend chip.
 
 Each stage has a group of its own, since a group is ordered and the two
-directions of different stages cross. Rows to the FFN begin with a stamp.
+directions of different stages cross. Rows to the FFN begin with a stamp, and then with their token
+ids if the model needs them.
 
 HCCL links each direction of a pair on first use, and blocks until both ends are there. It does so
 again for the first captured transfer, and over RoCE for every one. So while they capture, both
@@ -25,20 +26,29 @@ _STAMP_FIELDS = ("layer", "transaction", "stage", "rows")
 _TRANSACTIONS = 2**31
 # The stamp's room, which keeps the rows aligned for the device.
 _HEADER_BYTES = 512
+# Token ids take whole multiples of that room.
+_IDS_PER_HEADER = _HEADER_BYTES // torch.int32.itemsize
 
 
 class _Packet:
-    """A stamp and rows in one lasting buffer, so that they travel as one message."""
+    """A stamp, any token ids and rows in one lasting buffer, so that they travel as one message."""
 
     def __init__(self, shape: Rows, row_limit: int) -> None:
         self._width, self._header = shape.width, _HEADER_BYTES // shape.dtype.itemsize
+        self._with_token_ids = shape.with_token_ids
         size = self._header + row_limit * shape.width
+        if shape.with_token_ids:
+            size += self._header * -(-row_limit // _IDS_PER_HEADER)
         self._whole = torch.zeros(size, dtype=shape.dtype, device=shape.device)
         self.stamp = self._whole[: self._header].view(torch.int32)[: len(_STAMP_FIELDS)]
 
     def resize(self, count: int) -> None:
-        used = self._whole[: self._header + count * self._width]
-        self.message, self.rows = [used], used[self._header :].view(count, self._width)
+        start = self._header
+        if self._with_token_ids:
+            start += self._header * -(-count // _IDS_PER_HEADER)
+            self.token_ids = self._whole[self._header : start].view(torch.int32)[:count]
+        used = self._whole[: start + count * self._width]
+        self.message, self.rows = [used], used[start:].view(count, self._width)
 
 
 class _Lane:
@@ -69,6 +79,12 @@ class _AttentionLane(_Lane):
         self._answer = [self._answers[: counts[0]]]
         # A fill is queued like any kernel, where a copy from the host would wait for the device.
         self._transaction.fill_(transaction)
+
+    def put_token_ids(self, ids: torch.Tensor) -> None:
+        room = self._packet.token_ids
+        room[: len(ids)].copy_(ids)
+        if len(ids) < len(room):
+            room[len(ids) :].zero_()
 
     def send(self, layer: int, rows: torch.Tensor) -> None:
         packet, given, count = self._packet, rows.shape[0], self._packet.rows.shape[0]
@@ -112,6 +128,10 @@ class _FfnLane(_Lane):
         if len(self._packets) == 1:
             return self._packets[0].rows
         return torch.cat([packet.rows for packet in self._packets])
+
+    def token_ids(self) -> torch.Tensor:
+        """A copy, since the next layer's packets arrive while this one's experts are chosen."""
+        return torch.cat([packet.token_ids for packet in self._packets])
 
     def send(self, _layer: int, rows: torch.Tensor) -> None:
         rows = rows.contiguous()
@@ -198,6 +218,15 @@ class P2pAFDConnector(Connector):
             with torch.npu.stream(self._idle_stream):
                 self._lanes[stage].expect_rows()
         return self._lanes[stage].receive(layer)
+
+    @override
+    def send_token_ids(self, stage: int, ids: torch.Tensor) -> None:
+        self._lanes[stage].put_token_ids(ids)
+
+    @override
+    def receive_token_ids(self, stage: int) -> torch.Tensor:
+        ids: torch.Tensor = self._lanes[stage].token_ids()
+        return ids
 
     def _begin_receiving(self) -> None:
         self._is_capturing = torch.npu.is_current_stream_capturing()

@@ -12,14 +12,11 @@ import torch
 from vllm.config import CUDAGraphMode
 from vllm.v1.worker.gpu.attn_utils import build_slot_mappings_by_layer
 
-from ascend_runtime.compat import recurrent_states
-
 
 def restore(runner: Any, mode: CUDAGraphMode, block_tables: Any, slot_mappings: Any) -> None:
     """Build what an unsplit step would have left, from the split step's unsliced inputs."""
     state, cache = runner.execute_model_state, runner.kv_cache_config
-    # No draft layer has a recurrent state.
-    groups = recurrent_states.without_states(runner.attn_groups)
+    groups = runner.ubatch_runner.drafters_groups
     with torch.inference_mode():  # Builders write to buffers that they made in this mode.
         metadata = runner.model_state.prepare_attn(
             state.input_batch, mode, block_tables, slot_mappings, groups, cache

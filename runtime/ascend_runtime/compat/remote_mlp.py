@@ -15,9 +15,16 @@ def install(
 ) -> None:
     """Have every one of these modules answer with `remote(hidden_states)`."""
 
-    def forward(hidden: torch.Tensor) -> torch.Tensor:
+    def forward(hidden: torch.Tensor, input_ids: torch.Tensor | None = None) -> torch.Tensor:
         # The Transformers backend keeps its rows in a batch of one.
         return remote(hidden) if hidden.dim() == 2 else remote(hidden[0])[None]
 
     for mlp in mlps:
         mlp.forward = forward
+
+
+def pass_token_ids(first_mlp: torch.nn.Module, send: Callable[[torch.Tensor], None]) -> None:
+    """Call `send` with the token ids that a model gives its MLPs, before the first one runs."""
+    first_mlp.register_forward_pre_hook(
+        lambda _mlp, _rows, named: send(named["input_ids"]), with_kwargs=True
+    )

@@ -11,6 +11,7 @@ import functools
 import inspect
 import sys
 from collections.abc import Callable, Iterator
+from types import SimpleNamespace
 from typing import Any, NoReturn
 
 import torch
@@ -26,6 +27,8 @@ class Elsewhere(torch.nn.Module):
     n_routed_experts = n_shared_experts = n_redundant_experts = 0
     # What Qwen3.5's layers read from a dense MLP, to quantise its input along with the norm.
     gate_up_proj = None
+    # What DeepSeek-V4's constructor reads from its attention, to share buffers among layers.
+    dsa_attn = SimpleNamespace(dsa_attn=SimpleNamespace(impl=None))
 
     def tie_weights(self, _embedding: Any) -> "Elsewhere":
         return self

@@ -70,3 +70,14 @@ def test_the_files_beside_the_config_decide(tmp_path, files, block, changes, ref
     (tmp_path / "model.safetensors").write_bytes(bytes(2048))
     verdict = review("test", spec(changes), services.SITE, inspect(str(tmp_path)))
     assert rules(verdict.errors) == {refused} - {None}
+
+
+@pytest.mark.parametrize(("vision_layers", "refused"), [(0, set()), (32, {"ffn-model"})])
+def test_deepseek_v4_has_an_ffn_role_only_without_its_vision_tower(
+    tmp_path, vision_layers, refused
+):
+    sizes = {"num_hidden_layers": 2, "vision_n_layers": vision_layers}
+    (tmp_path / "config.json").write_text(json.dumps(SHAPES["DeepSeek-V4-Flash-W8A8"] | sizes))
+    (tmp_path / "model.safetensors").write_bytes(bytes(2048))
+    verdict = review("test", spec("ffn: {}"), services.SITE, inspect(str(tmp_path)))
+    assert rules(verdict.errors) == refused

@@ -99,6 +99,9 @@ def _model(service: ResolvedService) -> Findings:
             "whose layers it cannot split."
         )
         yield MODEL.at("spec.ffn", message, _ONE_ROLE)
+    elif family and service.shape.multimodal and not family.towers:
+        message = f"An FFN role does not work with a multimodal {architecture}."
+        yield MODEL.at("spec.ffn", message, _ONE_ROLE)
     elif family and not family.in_first_release and service.release == images.FIRST_RELEASE:
         message = f"The image for {service.release} cannot split {architecture}."
         yield MODEL.at("spec.ffn", message, "Use a newer image, or remove spec.ffn and DBO.")
