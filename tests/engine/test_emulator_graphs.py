@@ -108,6 +108,12 @@ def test_host_wait_is_counted_and_raises_in_capture(wait):
         captured(lambda: wait(x, host))
 
 
+def test_compiled_code_may_ask_for_a_size_during_capture():
+    x, sizes = ones(), []
+    captured(lambda: sizes.append(torch.ops.aten.sym_size.int(x, 0)))
+    assert sizes == [len(x)]
+
+
 def test_host_work_and_copies_that_do_not_block_are_no_waits():
     x, pinned = ones(), torch.arange(4.0).pin_memory()
 

@@ -112,7 +112,7 @@ class Probe(stock.EmulatorProbe):
 REQUESTS = workload(1)
 
 
-@pytest.fixture(scope="module", params=[MOE], ids=["moe"])
+@pytest.fixture(scope="module", params=[DENSE, MOE], ids=["dense", "moe"])
 def model(request):
     return request.param
 
@@ -191,3 +191,15 @@ def test_answers_silently_change_without_a_fix(expected, instance, fix):
     results, _, _ = run(instance, REQUESTS[:3], replay=False)
     instance.rpc("restore_fix")
     assert [each.tokens for each in results] != [each.tokens for each in expected[0][:3]]
+
+
+def test_only_our_worker_answers_a_prompt_of_one_token_that_joins_others(
+    engine, instance, model, oracle
+):
+    requests = [Request([5, 6, 7], 14), Request([77], 8, after=2)]
+
+    def is_right(results):
+        return judge(oracle, model, requests[1:], results[1:]).agrees_within_w8a8_rounding
+
+    assert is_right(generate(instance, requests))
+    assert not is_right(generate(engine, requests))

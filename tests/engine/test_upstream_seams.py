@@ -29,9 +29,9 @@ OUR_SCHEDULE = "dispatch-combine-overlap"
 
 def test_every_patch_has_a_test():
     tested = {name.removeprefix("test_") for name in globals()} | WITHOUT.keys()
-    # The sampler's patch is tested with its kernel.
+    # The sampler's patch is tested with its kernel, and the other with a hybrid model.
     patches = {module.name for module in pkgutil.iter_modules(compat.__path__)}
-    assert patches - tested == {"sampler_filter"}
+    assert patches - tested == {"one_token_prompts", "sampler_filter"}
 
 
 def test_cross_attention():

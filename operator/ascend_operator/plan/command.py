@@ -145,10 +145,10 @@ def _worker_class(service: ResolvedService, role: str) -> str | None:
     if role == "decode" and spec.ffn:
         return contract.ATTENTION_WORKER
     # The pin gives these models wrong text, which our worker mends.
-    cross_attends = (
-        service.shape.model_type in _CROSS_ATTENDING and service.release == pins.VLLM_ASCEND
-    )
-    is_ours = spec.runtime.sampler == "AscendC" or cross_attends
+    drafts_over_states = service.shape.hybrid and service.roles[role].speculation is not None
+    is_affected = drafts_over_states or service.shape.model_type in _CROSS_ATTENDING
+    needs_mending = is_affected and service.release == pins.VLLM_ASCEND
+    is_ours = spec.runtime.sampler == "AscendC" or needs_mending
     return contract.SAMPLER_WORKER if ROLES[role].serves and is_ours else None
 
 

@@ -30,6 +30,14 @@ def with_own_buffers(group: Any, state: Any) -> Any:
     return twin
 
 
+def _with_settled_drafts(config: Any) -> Any:
+    """Each build asks how many tokens are drafted, and vLLM resolves a class by name to answer."""
+    settled = copy.copy(config)
+    known = {"num_scheduled_spec_tokens": config.num_scheduled_spec_tokens}
+    settled.__class__ = type(type(config).__name__, (type(config),), known)
+    return settled
+
+
 class Halves:
     """Stands in for a hybrid model's state while the halves of a step are prepared."""
 
@@ -37,6 +45,7 @@ class Halves:
         self._state = state
         self._groups = groups, [[with_own_buffers(g, state) for g in each] for each in groups]
         self._indices: torch.Tensor | None = None
+        state.vllm_config = _with_settled_drafts(state.vllm_config)
 
     def begin(self, whole: Any) -> None:
         """Find where the runner has put each request's state for this step."""

@@ -5,7 +5,7 @@ from typing import Any
 from vllm_ascend.worker.worker import NPUWorker
 
 from ascend_runtime import fatal
-from ascend_runtime.compat import cross_attention
+from ascend_runtime.compat import cross_attention, one_token_prompts
 from ascend_runtime.ops import OperatorError, sampler
 
 
@@ -16,6 +16,8 @@ class SamplerWorker(NPUWorker):  # type: ignore[misc]
         super().__init__(*args, **kwargs)
         if self.vllm_config.model_config.is_encoder_decoder:
             cross_attention.install()
+        if self.vllm_config.model_config.is_hybrid and self.vllm_config.speculative_config:
+            one_token_prompts.install()
         try:
             sampler.install_if_chosen(self.vllm_config)
         except OperatorError as error:

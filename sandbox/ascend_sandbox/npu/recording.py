@@ -22,6 +22,8 @@ _MODELLED = frozenset({"aten", "prims", "npu", "_C_ascend", "fla_npu", "cann_ops
 _ALLOCATIONS = frozenset({"empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided"})
 # Their results, which are data types, arrive as numbers and depend on no value.
 _TYPE_RULES = frozenset({"promote_types", "result_type"})
+# Compiled code asks for these, and the host knows them.
+_LAYOUT_QUERIES = frozenset({"sym_size", "sym_stride", "sym_numel", "sym_storage_offset"})
 _HOST_KERNEL = torch._C.DispatchKeySet(torch._C.DispatchKey.CPU)
 _ANY_DEVICE = torch._C.DispatchKey.CompositeExplicitAutograd
 
@@ -225,6 +227,8 @@ class Recording:
 
     def add(self, operator: Any, args: Any, kwargs: Any) -> Any:
         """Record an operator, and return tensors that will hold its results."""
+        if operator._opname in _LAYOUT_QUERIES:
+            return operator(*args, **kwargs)
         if operator.namespace == "c10d":
             return self._add_collective(operator, args, kwargs)
         written, returns = written_by(operator, args, kwargs), operator._schema.returns

@@ -151,6 +151,18 @@ def test_the_ffn_gets_the_buffer_that_mc2_needs_unless_one_is_given(given, expec
 
 
 @pytest.mark.parametrize(
+    ("flags", "worker"),
+    [("--spec-method=mtp, --spec-tokens=1", contract.SAMPLER_WORKER), ("", None)],
+)
+def test_a_hybrid_model_gets_our_worker_if_it_drafts(flags, worker):
+    shape = {"linear_layers": 1, "prediction_layers": 1}
+    service = judge(f"decode: {{args: [{flags}]}}", shape=shape).service
+    (member,) = layout.members(service.spec, "decode", service.pool)
+    words = dict(word.partition("=")[::2] for word in command.engine_command(service, member))
+    assert words.get("--worker-cls") == worker
+
+
+@pytest.mark.parametrize(
     ("release", "worker"), [(pins.VLLM_ASCEND, contract.SAMPLER_WORKER), ("0.30.0rc2", None)]
 )
 def test_whisper_gets_our_worker_where_the_engine_would_transcribe_wrongly(release, worker):
