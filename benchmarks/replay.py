@@ -99,10 +99,11 @@ def _last_ffn_step(instance: Instance) -> Cost:
     return calls, host_waits
 
 
-def _measure(model: Path) -> dict[str, list[Cost]]:
+def _measure(model: Path, dtype: str) -> dict[str, list[Cost]]:
     """Return each side's cost of an eager step and of a replay."""
     options = {
         "load_format": "dummy",
+        "dtype": dtype,
         "enforce_eager": False,
         "compilation_config": _GRAPHS,
         "worker_extension_cls": "benchmarks.replay.StepCosts",
@@ -112,7 +113,7 @@ def _measure(model: Path) -> dict[str, list[Cost]]:
         stock.start_engine(engine_arguments(model, **options), {})
         stock.wait_until_started().rpc("start_counting")
         costs["Stock"] = [_last_decode_step(stock, graphs=graphs) for graphs in (False, True)]
-    layout = Layout(model, engine=options, ffn_flags=("--load-format=dummy",))
+    layout = Layout(model, dtype=dtype, engine=options, ffn_flags=("--load-format=dummy",))
     with Instance(layout, ffn_main=_counting_ffn) as instance:
         instance.wait_until_started().rpc("start_counting")
         for name, thresholds in (("", ()), (" with DBO", (2, 2))):
@@ -129,9 +130,12 @@ def main(model: str = "deepseek-v2") -> None:
     config = json.loads((models.folder() / model / "config.json").read_text())
     # transformers derives the lists of each layer's kind again.
     config = {name: value for name, value in config.items() if not name.endswith("_types")}
+    dtype = "float32"
+    if "compress_ratios" in config:  # DeepSeek-V4, whose kernels take only 16 bits.
+        config["compress_ratios"], dtype = [0, 0, *[4, 128] * LAYERS][:LAYERS], "bfloat16"
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "config.json").write_text(json.dumps(config | {"num_hidden_layers": LAYERS}))
-        costs = _measure(Path(folder))
+        costs = _measure(Path(folder), dtype)
     print(f"{'Python calls (host waits)':26}{'Eager':>14}{'Replay':>14}")
     for side, both in costs.items():
         print(f"{side:26}" + "".join(f"{f'{calls:,} ({count})':>14}" for calls, count in both))
