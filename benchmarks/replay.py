@@ -8,6 +8,7 @@ random weights, and the batch has 8 requests.
 
 import json
 import os
+import shutil
 import sys
 import tempfile
 import threading
@@ -24,7 +25,9 @@ from tests.engine.instance import Instance, Layout, Processes, Request, engine_a
 from tests.support import models
 
 LAYERS, REQUESTS, STEPS = 27, 8, 4
-MOST_TIMES_STOCK, MOST_FFN_CALLS = 1.25, 100
+_DENSE_ATTENTION = "deepseek-v2"
+# The others build more metadata, which a split step does for each half.
+MOST_TIMES_STOCK, MOST_FOR_OTHER_FAMILIES, MOST_FFN_CALLS = 1.25, 1.5, 100
 _COUNTED = ("/vllm/", "/vllm_ascend/", "/torch/nn/modules/", "/ascend_runtime/")
 # Another thread encodes the step before, at no fixed moment.
 _NOT_COUNTED = "/vllm/v1/serial_utils.py"
@@ -126,16 +129,27 @@ def _measure(model: Path, dtype: str) -> dict[str, list[Cost]]:
     return costs
 
 
-def main(model: str = "deepseek-v2") -> None:
-    config = json.loads((models.folder() / model / "config.json").read_text())
+def _deepened(model: Path, folder: Path) -> str:
+    """Write the model's settings with `LAYERS` layers, and return the data type that it needs."""
+    shutil.copytree(model, folder, ignore=shutil.ignore_patterns("*.safetensors*", "quant_*"))
+    config = json.loads((folder / "config.json").read_text())
+    text = config.get("text_config", config)
+    # The kernels of DeepSeek-V4 and of linear attention take only 16 bits.
+    dtype = "bfloat16" if text.keys() & {"compress_ratios", "linear_num_key_heads"} else "float32"
+    text["num_hidden_layers"] = LAYERS
     # transformers derives the lists of each layer's kind again.
-    config = {name: value for name, value in config.items() if not name.endswith("_types")}
-    dtype = "float32"
-    if "compress_ratios" in config:  # DeepSeek-V4, whose kernels take only 16 bits.
-        config["compress_ratios"], dtype = [0, 0, *[4, 128] * LAYERS][:LAYERS], "bfloat16"
-    with tempfile.TemporaryDirectory() as folder:
-        Path(folder, "config.json").write_text(json.dumps(config | {"num_hidden_layers": LAYERS}))
-        costs = _measure(Path(folder), dtype)
+    for name in [name for name in text if name.endswith("_types")]:
+        del text[name]
+    if "compress_ratios" in text:
+        text["compress_ratios"] = [0, 0, *[4, 128] * LAYERS][:LAYERS]
+    (folder / "config.json").write_text(json.dumps(config))
+    return dtype
+
+
+def main(model: str = _DENSE_ATTENTION) -> None:
+    with tempfile.TemporaryDirectory() as scratch:
+        folder = Path(scratch, model)
+        costs = _measure(folder, _deepened(models.folder() / model, folder))
     print(f"{'Python calls (host waits)':26}{'Eager':>14}{'Replay':>14}")
     for side, both in costs.items():
         print(f"{side:26}" + "".join(f"{f'{calls:,} ({count})':>14}" for calls, count in both))
@@ -144,9 +158,10 @@ def main(model: str = "deepseek-v2") -> None:
     )
     ratio = attention[0] / stock[0]
     print(f"A split replay makes {ratio:.2f} times the calls of a stock replay")
-    if ratio > MOST_TIMES_STOCK or on_ffn[0] > MOST_FFN_CALLS or attention[1] > stock[1]:
+    most = MOST_TIMES_STOCK if model == _DENSE_ATTENTION else MOST_FOR_OTHER_FAMILIES
+    if ratio > most or on_ffn[0] > MOST_FFN_CALLS or attention[1] > stock[1]:
         sys.exit(
-            f"The limits are {MOST_TIMES_STOCK} times the stock calls and no more waits on "
+            f"The limits are {most} times the stock calls and no more waits on "
             f"attention, and {MOST_FFN_CALLS} calls on the FFN."
         )
 

@@ -44,6 +44,9 @@ class AttentionSession:
         # For each stage: the rows that this rank sends, and how many layers it has sent.
         self._shares: list[slice | None] = []
         self._layers_sent: list[int] = []
+        self._counts: connector.Counts = ()
+        # The stages for which those shares and counts were worked out.
+        self._shared_out: tuple[Stage, ...] = ()
         self._began = 0.0
         self._graph_rows: int | None = None
 
@@ -99,12 +102,18 @@ class AttentionSession:
         self.control.one_off = one_off
         self._began = self.control.progress_at = time.monotonic()
         self.stages, self.mode, self._layers_sent = stages, mode, [0] * len(stages)
+        # While a batch decodes, each step has the stages of the one before.
+        if stages != self._shared_out:
+            self._share_out(stages)
+        self._connector.begin(self._transaction, self._counts)
+
+    def _share_out(self, stages: tuple[Stage, ...]) -> None:
         ranks = self._hello.tensor_ranks
         counts = [stage.rows_per_rank(ranks) for stage in stages]
         own = self._hello.rank % ranks
         # No slice stands for all rows, which saves one for each layer.
         self._shares = [None if ranks == 1 else slice(own * n, (own + 1) * n) for n in counts]
-        self._connector.begin(self._transaction, tuple(zip(counts)))
+        self._shared_out, self._counts = stages, tuple(zip(counts))
 
     def send_token_ids(self, stage: int, ids: torch.Tensor) -> None:
         """Send the ids of this rank's share of a stage's rows, before its first layer."""

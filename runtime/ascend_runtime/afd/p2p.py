@@ -73,10 +73,13 @@ class _AttentionLane(_Lane):
         )
         self._layer, self._transaction, stamped_stage, self._count = self._packet.stamp.split(1)
         stamped_stage.fill_(stage)
+        self._counts: tuple[int, ...] = ()
 
     def begin(self, transaction: int, counts: tuple[int, ...]) -> None:
-        self._packet.resize(counts[0])
-        self._answer = [self._answers[: counts[0]]]
+        if counts != self._counts:
+            self._counts = counts
+            self._packet.resize(counts[0])
+            self._answer = [self._answers[: counts[0]]]
         # A fill is queued like any kernel, where a copy from the host would wait for the device.
         self._transaction.fill_(transaction)
 

@@ -2,6 +2,7 @@
 
 import os
 from dataclasses import dataclass
+from operator import attrgetter
 from typing import NamedTuple, Self
 
 from ascend_runtime import contract
@@ -46,12 +47,15 @@ class Vote(NamedTuple):
     first_half: int = 0
 
 
+_may_split, _only_decodes = attrgetter("may_split"), attrgetter("only_decodes")
+
+
 def stage_count(votes: list[Vote], thresholds: Thresholds | None) -> int:
     """Return 2 if the step is to be split, else 1. Idle ranks have no say in the thresholds."""
     busy = [vote for vote in votes if not vote.idle]
-    if not (thresholds and busy and all(vote.may_split for vote in votes)):
+    if not (thresholds and busy and all(map(_may_split, votes))):
         return 1
-    threshold = thresholds.decode if all(v.only_decodes for v in busy) else thresholds.prefill
+    threshold = thresholds.decode if all(map(_only_decodes, busy)) else thresholds.prefill
     return 2 if min([vote.tokens for vote in busy]) >= threshold else 1
 
 
@@ -83,7 +87,8 @@ def reaches_last_stage(votes: list[Vote], size: int, stages: int) -> bool:
 
     vLLM cuts a half of pure padding at another request than it did in the capture.
     """
-    return all(vote.idle or vote.tokens > size - size // stages for vote in votes)
+    fewest = min([vote.tokens for vote in votes if not vote.idle], default=size)
+    return fewest > size - size // stages
 
 
 class FirstUses:
