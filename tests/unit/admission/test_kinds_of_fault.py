@@ -79,14 +79,21 @@ def test_in_0_23_a_block_is_no_larger_than_a_state(words, largest):
 
 @pytest.mark.parametrize("release", [FIRST, NEWEST])
 @pytest.mark.parametrize(
-    ("connector", "prefill", "decode", "accepted"),
-    [(V2, 1, 4, True), (V2, 4, 2, True), (V1, 2, 4, False), (V1, 4, 2, True), (V2, 4, 6, False)],
+    ("model", "connector", "prefill", "decode", "accepted"),
+    [
+        (LITE, V2, 1, 4, True),
+        (DENSE, V2, 1, 4, False),
+        (DENSE, V2, 4, 2, True),
+        (LITE, V1, 2, 4, False),
+        (DENSE, V1, 4, 2, True),
+        (LITE, V2, 4, 6, False),
+    ],
 )
-def test_only_the_second_connector_takes_a_narrower_prefill(
-    release, connector, prefill, decode, accepted
+def test_only_mla_on_the_second_connector_takes_a_narrower_prefill(
+    release, model, connector, prefill, decode, accepted
 ):
     roles = {"prefill": role(tensor=prefill), "decode": role(tensor=decode)}
-    found = errors(release, DENSE, kvTransfer={"connector": connector}, **roles)
+    found = errors(release, model, kvTransfer={"connector": connector}, **roles)
     assert ("prefill-tensor" not in rules(found)) == accepted
 
 

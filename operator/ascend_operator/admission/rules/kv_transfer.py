@@ -15,7 +15,8 @@ LAYERWISE = Rule("kv-layerwise", "The connector is not the layerwise one, which 
 OWNED = Rule("kv-owned", "`connector` and `extraConfig` contradict no mode, size or port.")
 TENSOR = Rule(
     "prefill-tensor",
-    "Prefill's `tensor` is a multiple of decode's, or with `MooncakeConnectorV2` divides it.",
+    "Prefill's `tensor` is a multiple of decode's. With an MLA model and "
+    "`MooncakeConnectorV2`, it may also divide it.",
     about_layout=True,
 )
 DECODE_LAYOUT = Rule(
@@ -245,10 +246,14 @@ def check_layouts(service: ResolvedService) -> Findings:
     if spec.prefill is None:
         return
     prefill, decode = spec.prefill.parallelism.tensor, spec.decode.parallelism.tensor
-    connector, divides = kv_connector(spec.kv_connector), decode % prefill == 0
-    if prefill % decode and not (divides and connector.narrower_prefill):
+    connector = kv_connector(spec.kv_connector)
+    # For any other model the engine itself insists on a multiple, whatever the connector.
+    may_be_narrower = decode % prefill == 0 and (
+        service.shape.latent_attention or not service.facts
+    )
+    if prefill % decode and not (may_be_narrower and connector.narrower_prefill):
         message = f"Prefill's tensor size, {prefill}, is no multiple of decode's, {decode}."
-        yield TENSOR.at(field, message, _or_second_version(service) if divides else "")
+        yield TENSOR.at(field, message, _or_second_version(service) if may_be_narrower else "")
     elif prefill != decode and connector.copies_states_whole and service.shape.hybrid:
         message = (
             f"{spec.kv_connector} moves recurrent states only between equal tensor sizes, and "
