@@ -30,7 +30,7 @@ def test_operators_have_the_schemas_of_the_pinned_wheel():
     ("call", "named"),
     [
         (lambda: torch_npu.npu_fast_gelu(X), "npu::npu_fast_gelu"),
-        (lambda: torch.ops._C_ascend.npu_gemma_rms_norm(X, X), "_C_ascend::npu_gemma_rms_norm"),
+        (lambda: torch.ops._C_ascend.swap_blocks(X, X, X), "_C_ascend::swap_blocks"),
         (
             lambda: torch_npu.npu_transpose_batchmatmul(X, X, bias=X),
             "Option bias of npu::npu_transpose_batchmatmul",

@@ -12,6 +12,10 @@ STEP = "operators"
 _MODULES = ("attention", "basic", "experts", "kv_cache", "quantised", "rotary")
 # In place of the emulator's registry, so that nothing that registers an operator is sent.
 _REGISTRY = """\
+class UnmodelledValueError(ValueError):
+    pass
+
+
 def models(namespace, operator=""):
     return lambda model: model
 
