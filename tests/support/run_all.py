@@ -45,8 +45,9 @@ def suites():
         [*ON_EMULATOR, "tests/engine"],
         *([*PYTEST, path] for path in LONGEST_FIRST),
         [*PYTEST, *SHARING],
-        *([*PYTEST, path] for path in others),
         [*PYTEST, "tests", "--ignore=tests/engine", "--ignore=tests/cluster"],
+        # The short suites come last, so that both lanes end together.
+        *([*PYTEST, path] for path in others),
     ]
 
 
