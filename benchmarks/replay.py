@@ -107,6 +107,7 @@ def _measure(model: Path, dtype: str) -> dict[str, list[Cost]]:
     options = {
         "load_format": "dummy",
         "dtype": dtype,
+        "skip_tokenizer_init": not (model / "processor_config.json").exists(),
         "enforce_eager": False,
         "compilation_config": _GRAPHS,
         "worker_extension_cls": "benchmarks.replay.StepCosts",

@@ -4,6 +4,7 @@ vLLM collects garbage eight times as a worker starts, and each time walks a mill
 its imports made. A forked worker also copies every page that the walk touches.
 """
 
+import atexit
 import gc
 import os
 
@@ -19,5 +20,7 @@ def install() -> None:
     gc.set_threshold(_OBJECTS_PER_COLLECTION)
     os.register_at_fork(before=gc.freeze)
     wrapt.register_post_import_hook(lambda _: gc.freeze(), "vllm_ascend.worker.worker")
+    # Native modules report as leaks whatever the last collection could not reach.
+    atexit.register(gc.unfreeze)
     # vLLM thaws everything after capturing graphs, only to freeze it again a moment later.
     gc.unfreeze = do_nothing
