@@ -76,4 +76,4 @@ def test_whole_gate(cluster, tmp_path):
     (data := tmp_path / "sums.jsonl").write_text("\n".join(map(json.dumps, rows)))
     result, report = qualify(cluster, tmp_path, f"--gsm8k={data}")
     assert result.returncode == 0, result.stdout + result.stderr
-    assert [check["outcome"] for check in report["checks"]] == ["passed"] * 34
+    assert [check["outcome"] for check in report["checks"]] == ["passed"] * 35

@@ -22,8 +22,8 @@ _SIDE = 336
 # Over two blocks of the cache, with any tokenizer.
 _LONG_QUESTION = "Count on: " + " ".join(map(str, range(150)))
 _SOURCES = "vllm:prompt_tokens_by_source_total"
-# The connectors time transfers only in their log.
-_TO_DEVICE = re.compile(r"KV cache transfer for request \S+ took ([\d.]+) ms")
+# The connectors time transfers only in their log. MooncakeConnectorV2 names several requests.
+_TO_DEVICE = re.compile(r"KV cache transfer for requests? .+? took ([\d.]+) ms")
 _TO_HOST = re.compile(r"\[batch_transfer_sync_read\] elapsed: ([\d.]+) s")
 
 

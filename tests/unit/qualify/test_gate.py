@@ -86,7 +86,8 @@ class Service:
             "" if self.fault == "no host hop" else "[batch_transfer_sync_read] elapsed: 0.004 s"
         )
         return to_host + "".join(
-            f"KV cache transfer for request r took {n}.00 ms." for n in (1, 2, 9)
+            f"KV cache transfer for {what} took {n}.00 ms."
+            for what, n in (("request r", 1), ("requests ['r', 's']", 2), ("request r", 9))
         )
 
 
