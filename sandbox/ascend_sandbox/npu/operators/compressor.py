@@ -7,23 +7,13 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from ascend_sandbox.npu.operators.registry import check, models, require
+from ascend_sandbox.npu.operators.registry import models, require
 from ascend_sandbox.npu.operators.rotary import npu_rotary_mul
 
 _BLOCK_AND_OFFSET = _INTERLEAVED = 2
 _PAGED = 1
 # vLLM keeps this block for padding, and the kernels write nothing to it.
 _NULL_BLOCK = 0
-
-
-@models("_C_ascend")
-def npu_scatter_nd_update_sk(var: Tensor, indices: Tensor, update: Tensor) -> None:
-    """Write each row to its place in a cache. A place before the start marks padding."""
-    check(update.dtype == var.dtype, f"cannot write {update.dtype} to a cache of {var.dtype}")
-    axes = indices.shape[-1]
-    places = indices.reshape(-1, axes).long()
-    real = (places * torch.tensor(var.stride()[:axes])).sum(dim=1) >= 0
-    var[places[real].unbind(1)] = update.reshape(len(places), *var.shape[axes:])[real]
 
 
 def _requests(bounds: Tensor, starts: Tensor) -> Iterator[tuple[int, slice, int, int]]:
