@@ -12,7 +12,9 @@ _GRACE_SECONDS = 3
 
 def report(cause: str) -> None:
     """Print the line from which the launcher takes the pod's termination message."""
-    print(f"\n{contract.FATAL_PREFIX}{cause}", file=sys.stderr, flush=True)
+    # `print` writes its line ending apart, and another thread's words could come before it.
+    sys.stderr.write(f"\n{contract.FATAL_PREFIX}{cause}\n")
+    sys.stderr.flush()
 
 
 def end_process(cause: str) -> None:

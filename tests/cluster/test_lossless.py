@@ -40,7 +40,7 @@ SERVICE = {
     "decode": ROLE | {"dbo": {"enabled": True, "decodeTokenThreshold": 2}},
     "ffn": {},
     "router": {"apiKeySecret": {"name": "keys", "key": "router"}},
-    "timeouts": {"stallSeconds": 20},
+    "timeouts": {"stallSeconds": 60},
 }
 PROMPT = list(range(40, 70))
 
@@ -282,7 +282,7 @@ def test_eviction_of_an_ffn_pod_with_the_operator_down(service):
             "decode",
             "EngineCore",
             signal.SIGSTOP,
-            "holds requests but has made no token for 20 s",
+            "holds requests but has made no token for 60 s",
             marks=extended,
         ),
     ],

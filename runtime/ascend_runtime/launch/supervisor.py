@@ -95,7 +95,7 @@ class Supervisor:
             self._running[child.pid] = child
         if self._health.stopping:
             self._signal_all(signal.SIGTERM)
-        self._health.start(self._fail)
+        self._health.start(self._on_stall)
         while self._running:
             # As a container's first process, this also reaps orphans.
             pid, status = os.waitpid(-1, os.WNOHANG)
@@ -137,6 +137,11 @@ class Supervisor:
             print(f"{ended.name} did not stop in time, and was killed", flush=True)
         elif not (self._health.stopping and (code == 0 or -code in _STOP_SIGNALS)):
             self._fail(ended.exit_message(code))
+
+    def _on_stall(self, cause: str) -> None:
+        # An engine that was told to stop closes its port first, and has its own deadline.
+        if self._kill_at == float("inf"):
+            self._fail(cause)
 
     def _fail(self, cause: str) -> None:
         if self._failure is None:

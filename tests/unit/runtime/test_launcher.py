@@ -169,6 +169,31 @@ def test_an_engine_that_never_served_and_ignores_sigterm_is_killed():
     assert (said, launcher.returncode) == ("rank 0 did not stop in time, and was killed\n", 0)
 
 
+def test_an_engine_that_closes_its_port_and_is_slow_to_exit_has_not_stalled():
+    slow = (
+        "import signal, sys, time\n"
+        "signal.signal(15, lambda *_: (print('stopping'), sys.stdin.readline(), sys.exit()))\n"
+        "print('up')\ntime.sleep(300)"
+    )
+    # The report of a stall comes once the engine has begun to stop, and before it exits.
+    stalls = (
+        "import os, signal\n"
+        "def start(self, on_stall):\n"
+        "    signal.signal(signal.SIGUSR1, lambda *_: print(on_stall('silent'), flush=True))\n"
+        "Health.start = start\n"
+    )
+    script = SUPERVISE.replace("commands =", f"{stalls}commands =")
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+    launcher = subprocess.Popen([sys.executable, "-c", script, slow], **pipes)
+    assert launcher.stdout.readline() == "up\n"
+    launcher.terminate()
+    assert [launcher.stdout.readline() for _ in range(2)] == ["drained\n", "stopping\n"]
+    launcher.send_signal(signal.SIGUSR1)
+    assert launcher.stdout.readline() == "None\n"
+    launcher.communicate("\n")
+    assert launcher.returncode == 0
+
+
 def test_an_engines_log_holds_no_secret():
     launcher = supervise("import os; print('Bearer', os.environ['HF_TOKEN'])")
     assert launcher.communicate()[0] == "Bearer [HF_TOKEN]\n"
