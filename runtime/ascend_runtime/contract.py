@@ -32,6 +32,8 @@ HTTP_PORTS_ANNOTATION: Final = f"{GROUP}/http-ports"
 # Present on an engine pod that asks for its service's key and keeps its secrets out of its log,
 # and on a router that sends that key.
 GUARDED_ANNOTATION: Final = f"{GROUP}/guarded"
+# On a pod whose engines tell which weights they have loaded.
+FINGERPRINTED_ANNOTATION: Final = f"{GROUP}/fingerprinted"
 # On a router's own pod, so that a new value restarts none: how its sleeping service wakes.
 WAKE_ANNOTATION: Final = f"{GROUP}/wake"
 

@@ -177,22 +177,27 @@ def test_instances_share_weights_and_prefixes_and_revisions_share_no_prefix(
 
 
 @extended
-def test_weights_that_are_overwritten_in_place_meet_no_old_entry(cluster, oracle, tmp_path):
+def test_weights_that_are_overwritten_in_place_meet_no_old_kv(cluster, oracle, tmp_path):
     old, new = models.folder() / "llama", models.folder() / "llama-retrained"
     shutil.copytree(old, tmp_path / "model")
     cluster.provide_claim("mine", tmp_path, "ReadWriteMany")
-    decode = {"args": ARGUMENTS, "graphMode": "Eager"}
+    role = {"args": ["--max-num-batched-tokens=2048", *ARGUMENTS[1:]], "graphMode": "Eager"}
     spec = {"accelerator": "A2", "model": model("pvc://mine/model"), "kvPool": POOL}
-    with serving(cluster, "mine", spec | {"decode": decode}):
-        (first,) = cluster.role("mine", "decode")
+    with serving(cluster, "mine", spec | {"prefill": role, "decode": role}) as client:
+        (first,) = cluster.role("mine", "prefill")
         answer = answer_to(oracle, old, 0)
-        assert [hits_for(cluster, first, answer) for _ in range(2)] == [0, SHARED]
+        assert [hits_for(cluster, first, answer, PREFILL) for _ in range(2)] == [0, SHARED]
         (tmp_path / "model" / WEIGHTS).unlink()
         shutil.copy(new / WEIGHTS, tmp_path / "model")
-        cluster.edit("mine", decode={"replicas": 2})
+        cluster.kubectl("delete", "pod", first["metadata"]["name"])
+        until(lambda: cluster.instances("mine")["prefill-0"]["restarts"])
         cluster.settle("mine", 500)
-        _, second = cluster.role("mine", "decode")
-        assert hits_for(cluster, second, oracle.answer(new, answer.prompt, 6).decided(1e-4)) == 0
+        (second,) = cluster.role("mine", "prefill")
+        retrained = oracle.answer(new, answer.prompt, 6).decided(1e-4)
+        assert hits_for(cluster, second, retrained, PREFILL) == 0
+        # Decode still has the old weights, so it must take no KV from this prefill.
+        served.assert_tokens_equal_transformers(client, "m", oracle, old, 1e-4)
+        assert served.prompt_tokens(cluster, "mine")[0] == 0
 
 
 @extended

@@ -4,16 +4,17 @@ It is added to a pod as its instance starts, and is no part of a stored template
 hash, and the pods of a revision that an earlier release stored gain it too.
 """
 
+import json
 import secrets
 from typing import Final
 
 from ascend_operator.api.base import Object
 from ascend_operator.api.site import Site
 from ascend_operator.engines import images
-from ascend_operator.plan import names
+from ascend_operator.plan import names, sources
 from ascend_operator.render import common, limits, stock_image
 from ascend_runtime import contract
-from ascend_runtime.guard import export, key, redaction
+from ascend_runtime.guard import export, fingerprint, key, redaction
 
 CONTAINER: Final = "bring-guard"
 KEY_VOLUME: Final = "ais-engine-key"
@@ -80,8 +81,25 @@ def _wrap_launcher(pod_spec: Object, engine: Object, site: Site) -> None:
     engine["command"] = [python, _CODE_FOLDER, *launcher]
 
 
-def protect(pod: Object, engine: Object, service: str, site: Site, *, key_is_sent: bool) -> None:
-    """Give an engine pod the guard. If it can, it also asks for the key and fetches no media."""
+def _ask_for_fingerprint(pod: Object, engine: Object, model: Object, package: str) -> None:
+    """Only engines that exchange KV need one, and only for weights that no hub's commit pins."""
+    folders = {
+        scheme: [each.path for each in sources.in_identity(model) if each.location.scheme == scheme]
+        for scheme in ("pvc", "hostpath")
+    }
+    if contract.PAIRING_LABEL in pod["metadata"]["labels"] and any(folders.values()):
+        engine["env"] += common.plain({fingerprint.FOLDERS_VARIABLE: json.dumps(folders)})
+        engine["args"].append(f"--middleware={package}.fingerprint.Report")
+        pod["metadata"]["annotations"][contract.FINGERPRINTED_ANNOTATION] = "true"
+
+
+def protect(
+    pod: Object, engine: Object, service: str, model: Object, site: Site, *, key_is_sent: bool
+) -> None:
+    """Give an engine pod the guard. If it can, it also asks for the key and fetches no media.
+
+    `model` is that part of the role's stored identity.
+    """
     pod_spec, package = pod["spec"], "ascend_runtime.guard"
     if not knows_keys(_launcher_image(pod_spec, engine), site):
         _wrap_launcher(pod_spec, engine, site)
@@ -96,4 +114,5 @@ def protect(pod: Object, engine: Object, service: str, site: Site, *, key_is_sen
     mount_key(pod_spec, engine, service)
     if contract.HTTP_PORTS_ANNOTATION in pod["metadata"]["annotations"]:
         engine["args"] += [_NO_MEDIA, f"--middleware={package}.middleware.RequireKey"]
+        _ask_for_fingerprint(pod, engine, model, package)
     pod["metadata"]["annotations"][contract.GUARDED_ANNOTATION] = "true"

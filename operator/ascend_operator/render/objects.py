@@ -221,7 +221,9 @@ def instance(
         model_cache.keep_to_namespace(pod, owner.namespace)
         placement.fill_in_epoch(pod["spec"], record.epoch)
         kv_pool.name_weights(pod, container, stored)
-        guard.protect(pod, container, service, site, key_is_sent=guarded)
+        guard.protect(
+            pod, container, service, stored["meaning"]["model"], site, key_is_sent=guarded
+        )
         if record.avoided_nodes:
             _keep_off(pod["spec"], record.avoided_nodes)
         found.append({"apiVersion": "v1", "kind": "Pod", **pod})

@@ -16,6 +16,7 @@ from .key import FILE_VARIABLE, HEADER, EngineKey
 Message = dict[str, Any]
 Receive = Callable[[], Awaitable[Message]]
 Send = Callable[[Message], Awaitable[None]]
+Application = Callable[[Message, Receive, Send], Awaitable[None]]
 
 # The launchers of every release and Prometheus read these. None does work or changes anything.
 _OPEN_PATHS = ("/health", "/load", "/metrics")
@@ -29,7 +30,7 @@ _REFUSAL = json.dumps(
 class RequireKey:
     """An ASGI middleware."""
 
-    def __init__(self, app: Callable[[Message, Receive, Send], Awaitable[None]]) -> None:
+    def __init__(self, app: Application) -> None:
         self._app, self._key = app, EngineKey(Path(os.environ[FILE_VARIABLE]))
 
     def _lets_in(self, scope: Message) -> bool:

@@ -35,13 +35,17 @@ def _files(folder: Path) -> list[Path]:
     return sorted(filter(Path.is_file, found))
 
 
-def seed(given: str, folders: list[str]) -> str:
-    """The operator's seed for vLLM's block hashes, with the content of these folders mixed in."""
-    files = [path for folder in folders for path in _files(Path(folder))]
+def digests(files: list[Path]) -> list[tuple[str, str]]:
+    """Each file's path, and a hash of all its bytes."""
     try:
         with ThreadPoolExecutor(_FILES_AT_ONCE) as readers:
-            entries = list(readers.map(_entry, files))
+            return list(readers.map(_entry, files))
     except OSError as error:
         raise UnreadableWeightsError(f"Cannot read {error.filename}: {error.strerror}.") from None
+
+
+def seed(given: str, folders: list[str]) -> str:
+    """The operator's seed for vLLM's block hashes, with the content of these folders mixed in."""
+    entries = digests([path for folder in folders for path in _files(Path(folder))])
     # Python takes a seed of 32 bits.
     return str(int(hashlib.sha256(json.dumps([given, entries]).encode()).hexdigest()[:8], 16))

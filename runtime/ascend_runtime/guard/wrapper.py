@@ -13,7 +13,7 @@ from contextlib import contextmanager
 from http.client import HTTPConnection, HTTPException
 from pathlib import Path
 
-from . import kv_pool
+from . import fingerprint, kv_pool
 from .pool_keys import UnreadableWeightsError
 from .redaction import Redactor
 
@@ -105,6 +105,8 @@ def main() -> None:
         _redacted_termination_message(arguments),
         _joined_kv_pool(launcher, arguments),
     ):
+        os.environ.update(fingerprint.variables_for_engine(os.environ))
+        os.environ.pop(fingerprint.FOLDERS_VARIABLE, None)
         if is_module:
             runpy.run_module(launcher[-1], run_name="__main__")
         else:

@@ -10,6 +10,7 @@ from ascend_operator.api.spec import Spec
 from ascend_operator.api.status import Status
 from ascend_operator.render import guard, objects, revision
 from ascend_runtime import contract, pins
+from ascend_runtime.guard import fingerprint
 from ascend_runtime.router.settings import parse_settings
 from tests.unit.plan import rendering
 
@@ -40,7 +41,7 @@ def test_pods_of_a_released_revision_gain_the_guard_and_keep_their_launcher():
             assert (engine["image"], engine["command"]) == ("ascend-runtime:0.1.0-a2", WRAPPED)
             assert pod["spec"]["initContainers"][0]["image"] == site.operator_image
             if contract.HTTP_PORTS_ANNOTATION in pod["metadata"]["annotations"]:
-                assert middleware(pod) == ["ais_guard.middleware.RequireKey"]
+                assert middleware(pod)[0] == "ais_guard.middleware.RequireKey"
                 serving += 1
     assert serving
 
@@ -73,6 +74,28 @@ def test_engines_ask_for_no_key_that_their_routers_may_not_send(image, sends_key
     made = rendering.everything(Spec.model_validate(SPEC | {"router": {"podTemplate": template}}))
     (router,) = (item["spec"]["template"] for item in made if item["kind"] == "Deployment")
     assert (contract.GUARDED_ANNOTATION in router["metadata"].get("annotations", {})) == sends_key
+
+
+@pytest.mark.parametrize(
+    ("uri", "folders"),
+    [
+        ("pvc://models/Qwen3-8B", {"pvc": ["/models/main/Qwen3-8B"], "hostpath": []}),
+        ("hostpath:///data/Qwen3-8B", {"pvc": [], "hostpath": ["/models/main"]}),
+        ("hf://Qwen/Qwen3-8B", None),
+    ],
+)
+def test_paired_engines_on_a_volume_tell_their_weights(uri, folders):
+    spec = Spec.model_validate(SPEC | {"model": {"uri": uri}, "prefill": {}})
+    prefill, decode = (item for item in rendering.everything(spec) if item["kind"] == "Pod")
+    for pod in (prefill, decode):
+        variables = {
+            each["name"]: each.get("value") for each in pod["spec"]["containers"][0]["env"]
+        }
+        assert json.loads(variables.get(fingerprint.FOLDERS_VARIABLE, "null")) == folders
+        assert ("ascend_runtime.guard.fingerprint.Report" in middleware(pod)) == bool(folders)
+        assert (contract.FINGERPRINTED_ANNOTATION in pod["metadata"]["annotations"]) == bool(
+            folders
+        )
 
 
 @pytest.mark.parametrize("given", [None, "0"])

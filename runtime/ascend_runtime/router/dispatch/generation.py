@@ -73,6 +73,8 @@ class Generation:
             return await self._resume_or_generate(None, alone)
         prefill, decode = retries.claim_path(inference.prefix)
         if prefill:
+            if prefill.rank.owes_fingerprint or decode.rank.owes_fingerprint:
+                await retries.check_weights(prefill.rank, decode.rank)
             await retries.check_reachable(decode.rank)
             if inference.fields.get("truncate_prompt_tokens") == -1:
                 await self._fix_truncation(prefill.rank, decode.rank)

@@ -15,7 +15,7 @@ from ascend_runtime.router.dispatch.response import Response
 from ascend_runtime.router.errors import EngineRefusalError, RecomputeRequestedError
 from ascend_runtime.router.fleet.balancer import Balancer, Claim, suspect
 from ascend_runtime.router.fleet.probes import Prober
-from ascend_runtime.router.fleet.ranks import Fleet, Rank
+from ascend_runtime.router.fleet.ranks import MIXED_WEIGHTS, Fleet, Rank
 from ascend_runtime.router.fleet.waking import Waking
 from ascend_runtime.router.protocol import gateway_headers
 from ascend_runtime.router.protocol.answers import failure_of
@@ -28,6 +28,7 @@ _Result = TypeVar("_Result")
 
 # A dead engine's pod stays ready for a few seconds. A request that may wait tries it this often.
 _RETRY_SECONDS = 0.5
+_OTHER_WEIGHTS = "weights-differ"
 
 log = logging.getLogger(__name__)
 
@@ -48,6 +49,10 @@ class Backend:
 
 class _NoEngineError(Exception):
     """No routable ranks can serve the request now."""
+
+
+class _OtherWeightsError(Exception):
+    """The claimed ranks have turned out not to pair. The balancer now knows it."""
 
 
 class Retries:
@@ -83,6 +88,8 @@ class Retries:
                 pause = self._note_failure(error)
             except RecomputeRequestedError:
                 self._note_recompute()
+            except _OtherWeightsError:
+                continue
             finally:
                 while self._claims:
                     self._claims.pop().release()
@@ -92,10 +99,21 @@ class Retries:
     def claim_path(self, prefix: Prefix) -> tuple[Claim | None, Claim]:
         """Claim prefill, if the service has it, and decode, which then cannot finish draining."""
         path = self._backend.balancer.claim_path(prefix, self._failed, self._record.model)
+        if path is None and self._backend.fleet.has_mixed_weights:
+            return None, self.claim_alone(_OTHER_WEIGHTS, False, prefix)
         if path is None:
             raise _NoEngineError
         self._claims += filter(None, path)
         return path
+
+    async def check_weights(self, prefill: Rank, decode: Rank) -> None:
+        """Ask ranks that the prober has yet to hear from, and begin again if they do not pair."""
+        for rank in (prefill, decode):
+            if rank.owes_fingerprint:
+                with closing(await self.call(rank, "/metrics")) as reply:
+                    self._backend.fleet.note_fingerprint(rank, reply.headers)
+        if not prefill.pairs_with(decode):
+            raise _OtherWeightsError
 
     def claim_any(self) -> Claim:
         """Claim a rank for a call that runs no model."""
@@ -112,6 +130,8 @@ class Retries:
         # A rank whose traits are not known yet might not survive the request.
         obstacles = {rank: rank.traits.obstacle_to(reason) for rank in decoders if rank.traits}
         able = [rank for rank, obstacle in obstacles.items() if not obstacle]
+        if obstacles and not able and reason == _OTHER_WEIGHTS:
+            raise RequestError(503, "weights_differ", MIXED_WEIGHTS)
         if obstacles and not able and not only_prompts:
             message = (
                 f"This request ({reason}) cannot go through prefill, and decode cannot serve it "

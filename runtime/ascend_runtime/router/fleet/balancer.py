@@ -185,6 +185,8 @@ class Balancer:
         if decode.pairing is None:
             return None, self._claim_for_prompt([r for r in decoders if r.pairing is None], prefix)
         prefills = self.serving(self._fleet.pools[decode.pairing].prefill, model)
+        if self._fleet.has_mixed_weights:
+            prefills = list(filter(decode.pairs_with, prefills))
         prefill = self._claim_for_prompt(_healthiest(prefills, failed), prefix)
         decode.last_chosen = next(self._turns)
         return prefill, Claim(self, decode, 0, self._held_for(prefix))
@@ -199,6 +201,7 @@ class Balancer:
         """Move the claim to another decode rank that can pull the same KV, if there is one."""
         pool = self._fleet.pools.get(decode.rank.pairing)
         others = [r for r in self.serving(pool.decode, model) if r not in failed] if pool else []
+        others = [r for r in others if not r.owes_fingerprint and r.pairs_with(decode.rank)]
         if others:
             decode.move_to(min(_healthiest(others, failed), key=_by_held))
         return bool(others)
@@ -213,6 +216,8 @@ class Balancer:
             decoders = self.serving(pool.decode, model)
             if not (prefills := self.serving(pool.prefill, model) if pairing else decoders):
                 continue
+            if self._fleet.has_mixed_weights:
+                decoders = [rank for rank in decoders if any(map(rank.pairs_with, prefills))]
             if not (_any_reachable(prefills) and _any_reachable(decoders)):
                 unreachable += decoders
             elif pairing and all(r in failed or r.suspect_until > now for r in prefills):

@@ -1,4 +1,4 @@
-"""Ask ranks for the size of their cache, and find out when an unreachable one is back."""
+"""Ask ranks about their cache and weights, and find out when an unreachable one is back."""
 
 import asyncio
 from contextlib import closing, suppress
@@ -68,6 +68,7 @@ class Prober:
                 async with asyncio.timeout(_ASK_AGAIN_SECONDS):
                     with closing(await self._engines.call(rank, "/metrics")) as reply:
                         if reply.status == 200:
+                            self._fleet.note_fingerprint(rank, reply.headers)
                             return note_cache_size(rank, await reply.read_all())
             await asyncio.sleep(_ASK_AGAIN_SECONDS)
         self._asked.discard(rank)

@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 import msgspec
 
 from ascend_runtime import contract
+from ascend_runtime.guard import fingerprint
 from ascend_runtime.http.client import Endpoint
 from ascend_runtime.kube import Object, is_ready
 from ascend_runtime.router.fleet.cache_model import CacheModel
@@ -16,6 +17,10 @@ from ascend_runtime.router.fleet.traits import TRAITS_ANNOTATION, EngineTraits
 
 InstanceKey = tuple[str, str]  # name and epoch
 
+MIXED_WEIGHTS = (
+    "Instances have loaded different weights from one path, so they cannot exchange KV. "
+    "Make the model's files the same for every pod, then run `aisctl restart`."
+)
 _TRAITS = msgspec.json.Decoder(EngineTraits)
 
 log = logging.getLogger(__name__)
@@ -32,6 +37,9 @@ class Rank(Endpoint):
     revision: str
     # None until the controller has annotated a pod that an earlier release started.
     traits: EngineTraits | None
+    # The engine has a fingerprint of its weights to tell, and has not been asked for it yet.
+    owes_fingerprint: bool = False
+    fingerprint: bytes | None = None
     # This router's requests.
     requests: int = 0
     # In tokens, for all routers: the prompts yet to be computed, and the requests being decoded.
@@ -51,6 +59,10 @@ class Rank(Endpoint):
     @property
     def takes_prompts(self) -> bool:
         return self.role == "prefill" or self.pairing is None
+
+    def pairs_with(self, other: "Rank") -> bool:
+        """Whether two ranks of a pool have the same weights, as far as is known."""
+        return not (self.fingerprint and other.fingerprint) or self.fingerprint == other.fingerprint
 
     def __str__(self) -> str:
         return f"{self.instance[0]} ({self.address})"
@@ -79,6 +91,7 @@ def _ranks_of(key: InstanceKey, pod: Object) -> list[Rank]:
             pod["spec"].get("nodeName"),
             labels.get(contract.REVISION_LABEL) or labels.get(contract.TEMPLATE_LABEL, ""),
             _TRAITS.decode(traits) if traits else None,
+            contract.FINGERPRINTED_ANNOTATION in annotations,
         )
         for port in ports.split(",")
     ]
@@ -106,6 +119,8 @@ class Fleet:
         self.may_use_prefill = True
         # The LoRA adapters that some routable rank has loaded.
         self.adapters: frozenset[str] = frozenset()
+        # Whether some pool's ranks have loaded different weights from one path.
+        self.has_mixed_weights = False
         # Set, and cleared at once, whenever the routable instances change.
         self.changed = asyncio.Event()
         # Each is called with all of the service's pods, after every update.
@@ -150,8 +165,24 @@ class Fleet:
         self.may_use_prefill = set(pools) != {None}
         described = filter(None, (rank.traits for rank in self.routable_ranks("decode")))
         self.adapters = frozenset(name for traits in described for name in traits.adapters)
+        self._compare_weights()
         for listener in self.listeners:
             listener(pods)
+
+    def note_fingerprint(self, rank: Rank, headers: dict[bytes, bytes]) -> None:
+        """Take the headers of a rank's metrics."""
+        if rank.owes_fingerprint:
+            rank.owes_fingerprint, rank.fingerprint = False, headers.get(fingerprint.HEADER)
+            self._compare_weights()
+
+    def _compare_weights(self) -> None:
+        were_mixed = self.has_mixed_weights
+        self.has_mixed_weights = any(
+            len({rank.fingerprint for rank in pool.prefill + pool.decode} - {None}) > 1
+            for pool in self.pools.values()
+        )
+        if self.has_mixed_weights and not were_mixed:
+            log.error("%s", MIXED_WEIGHTS)
 
     def drain_state(self, key: InstanceKey) -> tuple[bool, int]:
         """Whether the instance is routable, and its requests. A deleted pod never is again."""
