@@ -4,6 +4,7 @@ import asyncio
 import socket
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from weakref import WeakKeyDictionary
 
 from ascend_runtime.http.bulk import LARGE_BYTES, BulkScheduler
@@ -31,7 +32,7 @@ class Endpoint:
     host: str
     port: int
 
-    @property
+    @cached_property
     def address(self) -> str:
         return f"[{self.host}]:{self.port}" if ":" in self.host else f"{self.host}:{self.port}"
 

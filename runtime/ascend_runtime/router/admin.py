@@ -11,6 +11,7 @@ from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 
 from ascend_runtime.guard.key import HEADER, EngineKey
 from ascend_runtime.router.fleet.ranks import Fleet
+from ascend_runtime.router.telemetry.access_log import AccessLog
 from ascend_runtime.router.telemetry.load import LOAD_PATH, LoadMeter
 from ascend_runtime.router.telemetry.metrics import Metrics
 
@@ -46,6 +47,7 @@ def _require(key: EngineKey | None) -> Middleware:
 def admin_app(
     fleet: Fleet,
     metrics: Metrics,
+    access: AccessLog,
     load: LoadMeter,
     is_stopping: Callable[[], bool],
     engine_key: EngineKey | None,
@@ -53,6 +55,7 @@ def admin_app(
     """Build the application that answers on the admin port. A new route needs the engines' key."""
 
     async def export(_request: web.Request) -> web.Response:
+        access.flush()
         headers = {"Content-Type": CONTENT_TYPE_LATEST}
         return web.Response(body=generate_latest(metrics.registry), headers=headers)
 

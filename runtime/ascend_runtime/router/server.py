@@ -54,19 +54,19 @@ async def serve_until(
 ) -> None:
     """Route until `stop` is set, then drain."""
     bulk, fleet, keys = BulkScheduler(), Fleet(), ApiKeys(settings, gateways)
-    access = AccessLog(output := LogOutput(sys.stdout.fileno()))
+    output = LogOutput(sys.stdout.fileno())
     engine_key = EngineKey.of_pod()
     engines = HttpClient(bulk, engine_key.header_line) if engine_key else HttpClient(bulk)
     balancer, prober = Balancer(fleet), Prober(fleet, engines)
     peers = Peers(settings, fleet, balancer)
     metrics = Metrics(fleet, balancer, peers, {"access": output, "router": standard_error()})
-    load = LoadMeter(fleet)
+    access, load = AccessLog(output, metrics.count), LoadMeter(fleet)
     backend = Backend(settings, fleet, balancer, engines, prober, metrics, load, Waking(fleet))
     downloader = Downloader(settings)
     handler = RequestHandler(backend, keys, MediaInliner(settings, downloader), bulk, access)
     most_clients = settings.max_requests + settings.max_queued + _SPARE_CONNECTIONS
     server = Server(handler.handle, bulk, settings.client_timeout_seconds, most_clients)
-    admin = admin_app(fleet, metrics, load, stop.is_set, engine_key)
+    admin = admin_app(fleet, metrics, access, load, stop.is_set, engine_key)
 
     def see_pods(pods: dict[str, Object]) -> None:
         fleet.update(pods)

@@ -48,7 +48,7 @@ async def _answer(backend: Backend, response: Response, inference: Inference) ->
         finally:
             response.record.usage = generation.usage
     if answer is None:
-        response.record_pace(inference.choices)
+        response.record.streamed_choices = inference.choices
     else:
         response.send_answer(answer)
     if inference.choices == 1 and (prompt_tokens := response.record.usage.get("prompt_tokens")):

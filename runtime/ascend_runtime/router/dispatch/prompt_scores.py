@@ -1,8 +1,7 @@
 """Prompt logprobs come from prefill, and are joined to an answer that decode generates."""
 
-from dataclasses import replace
-
 import orjson
+from msgspec.structs import replace
 
 from ascend_runtime.kube import Object
 from ascend_runtime.router.dispatch.response import Sink

@@ -97,10 +97,11 @@ class Response:
         if self.request.started:
             return self.request.stream(b"", events, last)
         self.request.stream(self._headers + _EVENTS, events, last)
-        self.record.first_token = time.monotonic()
+        record = self.record
+        record.first_token = time.monotonic()
         self.leave_queue()
-        histogram = self._metrics.time_to_first_token.labels(*self.record.revisions())
-        histogram.observe(self.record.first_token - self.record.began)
+        histogram = self._metrics.time_to_first_token(record.revision, record.prefill_revision)
+        histogram.observe(record.first_token - record.began)
 
     def send_error(self, error: RequestError) -> None:
         """End the response with an error: as its status if that is still open, or as an event."""
@@ -115,11 +116,3 @@ class Response:
             return self.request.stream(headers, self.dialect.error_event(error), last=True)
         headers = self._headers + _JSON + error.header_lines()
         self.request.respond(error.status, headers, orjson.dumps(self.dialect.error(error)))
-
-    def record_pace(self, choices: int) -> None:
-        """Observe the time for each token of a stream that has ended well."""
-        tokens = (self.record.usage.get("completion_tokens") or 0) // choices
-        if self.record.first_token and tokens > 1:
-            seconds = time.monotonic() - self.record.first_token
-            revision, _ = self.record.revisions()
-            self._metrics.time_per_token.labels(revision).observe(seconds / (tokens - 1))

@@ -155,7 +155,7 @@ class Retries:
     ) -> Connection:
         """Call a rank, and raise unless its status is 200. The caller reads, then closes."""
         self._calling = rank
-        self._record.ranks[rank] = None
+        self._record.note_call(rank)
         headers = self._response.forwarded_headers
         reply = await self._backend.engines.call(rank, path, body, headers, content_type)
         if reply.status != 200:

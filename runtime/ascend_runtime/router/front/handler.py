@@ -84,7 +84,6 @@ class RequestHandler:
         finally:
             self.running.tasks.remove(task)
             response.leave_queue()
-            metrics.count(record)
             self._access.add(record)
 
     async def _answer(self, route: Route | None, response: Response) -> None:

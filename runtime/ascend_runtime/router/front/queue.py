@@ -8,9 +8,10 @@ import asyncio
 import time
 from bisect import insort
 from contextlib import suppress
-from dataclasses import dataclass
 from itertools import count
 from operator import attrgetter
+
+import msgspec
 
 from ascend_runtime.http.bulk import LARGE_BYTES
 from ascend_runtime.http.errors import RequestError
@@ -34,8 +35,7 @@ class _FullError(RequestError):
         return super().header_lines() + gateway_headers.line(gateway_headers.FULL)
 
 
-@dataclass(eq=False, slots=True)
-class Reservation:
+class Reservation(msgspec.Struct, eq=False):
     """One request's share of the router."""
 
     arrival: int

@@ -1,10 +1,11 @@
 """A checked request for text, and what prefill and decode are sent for it."""
 
-from collections.abc import Iterable
-from dataclasses import dataclass, replace
+from collections.abc import Collection
 from typing import Self
 
+import msgspec
 import orjson
+from msgspec.structs import replace
 
 from ascend_runtime.kube import Object
 from ascend_runtime.router.protocol.prefix import Prefix, prefix_of
@@ -30,8 +31,7 @@ ASK_FOR_TRANSFER = {
 }
 
 
-@dataclass(slots=True)
-class Inference:
+class Inference(msgspec.Struct):
     """A chat or completion request. It is never changed; its methods return new ones."""
 
     path: str
@@ -83,28 +83,14 @@ class Inference:
         """Whether it takes no decode step. Each step of a beam search is a new prompt."""
         return bool(self.fields.get("use_beam_search")) or self.max_tokens in (0, 1)
 
-    def changed(self, changes: Object, without: Iterable[str] = ()) -> Self:
+    def changed(self, changes: Object, without: Collection[str] = ()) -> Self:
         """The same request, with some small fields set and others removed."""
         fields, serialised = self.fields | changes, self.serialised.copy()
-        for name in without:
-            fields.pop(name, None)
-            serialised.pop(name, None)
-        for name in changes:
-            serialised.pop(name, None)
-        return type(self)(
-            self.path,
-            fields,
-            serialised,
-            self.prompts,
-            self.choices,
-            self.wants_usage,
-            self.has_embeds,
-            self.scores_prompt,
-            self.continuable,
-            self.prefix,
-            self.prefix_seed,
-            self.chat_token_ids,
-        )
+        for name in fields.keys() & without:
+            del fields[name]
+        for name in serialised.keys() & (*without, *changes):
+            del serialised[name]
+        return replace(self, fields=fields, serialised=serialised)
 
     def for_one_token(self) -> Self:
         """The request that makes an engine compute the prompt, and stop."""

@@ -3,6 +3,7 @@
 The router has no tokenizer, so it works on the bytes of the prompt's JSON.
 """
 
+from bisect import bisect_right
 from itertools import pairwise
 from typing import NamedTuple
 from zlib import crc32
@@ -48,12 +49,8 @@ def seed_of(body: Object) -> int:
 
 def prefix_of(text: bytes, seed: int = 0) -> Prefix:
     """Hash a prompt. Every router gets the same hashes."""
-    hashes, view, size = [], memoryview(text), len(text)
-    for block in _BLOCKS:
-        if block.stop > size:
-            break
-        hashes.append(seed := crc32(view[block], seed))
-    return Prefix(size, hashes)
+    view, blocks = memoryview(text), _BLOCKS[: bisect_right(BLOCK_ENDS, len(text)) - 1]
+    return Prefix(len(text), [seed := crc32(view[block], seed) for block in blocks])
 
 
 def without_media(messages: list[object]) -> bytes:

@@ -13,6 +13,8 @@ from ascend_runtime.router.settings import limit_field
 _LONG_STRING = 256
 # These make an engine connect to an address of the sender's choice.
 _TRANSFER_FIELDS = ("kv_transfer_params", "ec_transfer_params")
+_HOLD_TRANSFERS = frozenset({*_TRANSFER_FIELDS, "vllm_xargs"})
+_SMALL_TYPES = frozenset({bool, int, float, type(None)})
 # vLLM coerces "2" or "yes", so the router would otherwise read these differently from the engine.
 _FIELD_TYPES: dict[str, tuple[type, str]] = {
     **dict.fromkeys(
@@ -51,6 +53,8 @@ _TELL_PROMPT_FROM_OUTPUT = frozenset(
 
 def refuse_transfer_fields(body: Object) -> None:
     """Raise if a client tries to arrange a transfer. Empty fields of that kind are removed."""
+    if _HOLD_TRANSFERS.isdisjoint(body):
+        return
     extra = body.get("vllm_xargs") or {}
     if not isinstance(extra, dict):
         raise RequestError(400, "invalid_type", "Give `vllm_xargs` as an object.", "vllm_xargs")
@@ -85,13 +89,10 @@ def inference_of(path: str, body: Object, max_choices: int) -> Inference:
     _check_sampling(body, choices, max_choices)
     fields, serialised = {}, {}
     for name, value in body.items():
-        kind = type(value)
-        if batch and name == "prompt":
-            continue
-        if kind is list or kind is dict or (kind is str and _is_bulky(name, value)):
-            serialised[name] = to_json(value)
-        else:
+        if type(value) in _SMALL_TYPES or (type(value) is str and not _is_bulky(name, value)):
             fields[name] = value
+        elif not (batch and name == "prompt"):
+            serialised[name] = to_json(value)
     parts = _part_types(body.get("messages") or ())
     # A chat's `top_logprobs` is 0 by default, so its `echo` always asks for prompt logprobs.
     echoes_logprobs = body.get("echo") and (path == CHAT or _wants_logprobs(body))
@@ -126,10 +127,11 @@ def _is_bulky(name: str, text: str) -> bool:
 def _check_types(body: Object) -> None:
     for name in _FIELD_TYPES.keys() & body.keys():
         (kind, wanted), value = _FIELD_TYPES[name], body[name]
-        if kind is int and type(value) is float and value.is_integer() and abs(value) < 2**63:
-            body[name] = int(value)
-        elif value is not None and type(value) is not kind:
+        if type(value) is kind or value is None:
+            continue
+        if not (kind is int and type(value) is float and value.is_integer() and abs(value) < 2**63):
             raise RequestError(400, "invalid_type", f"Give `{name}` as {wanted}.", name)
+        body[name] = int(value)
 
 
 def _check_sampling(body: Object, choices: int, max_choices: int) -> None:

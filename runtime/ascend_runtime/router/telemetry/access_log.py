@@ -2,9 +2,10 @@
 
 import asyncio
 import time
-from dataclasses import dataclass, field
+from collections.abc import Callable
 from datetime import UTC, datetime
 
+import msgspec
 import orjson
 
 from ascend_runtime.http.log_output import LogOutput
@@ -15,8 +16,7 @@ _FLUSH_SECONDS = 0.1
 _LONGEST_MODEL = 256
 
 
-@dataclass(slots=True)
-class Record:
+class Record(msgspec.Struct):
     """What happened to one request."""
 
     route: str | None
@@ -26,25 +26,31 @@ class Record:
     status: int = 499
     error: str | None = None
     # Each rank that was called, in order.
-    ranks: dict[Rank, None] = field(default_factory=dict)
-    usage: Object = field(default_factory=dict)
+    ranks: dict[Rank, None] = {}
+    usage: Object = {}
+    # Of a stream of text that has ended well.
+    streamed_choices: int = 0
     moves: int = 0
     recomputes: int = 0
     queue_seconds: float = 0
     # On the monotonic clock.
-    began: float = field(default_factory=time.monotonic)
+    began: float = msgspec.field(default_factory=time.monotonic)
     first_token: float | None = None
     ended: float = 0
+    # Those of the last decode and the last prefill rank. Each is empty if none was called.
+    revision: str = ""
+    prefill_revision: str = ""
 
-    def revisions(self) -> tuple[str, str]:
-        """Those of the last decode and the last prefill rank. Each is empty if none was called."""
-        last = {rank.role: rank.revision for rank in self.ranks}
-        return last.get("decode", ""), last.get("prefill", "")
+    def note_call(self, rank: Rank) -> None:
+        self.ranks[rank] = None
+        if rank.role == "prefill":
+            self.prefill_revision = rank.revision
+        else:
+            self.revision = rank.revision
 
 
 def _line(record: Record, clock_offset: float) -> bytes:
     usage, first_token = record.usage, record.first_token
-    revision, prefill_revision = record.revisions()
     entry = {
         "time": datetime.fromtimestamp(record.began + clock_offset, UTC),
         "id": record.request_id,
@@ -54,8 +60,8 @@ def _line(record: Record, clock_offset: float) -> bytes:
         "error": record.error,
         "prefill": [str(rank) for rank in record.ranks if rank.role == "prefill"],
         "decode": [str(rank) for rank in record.ranks if rank.role != "prefill"],
-        "revision": revision or None,
-        "prefill_revision": prefill_revision or None,
+        "revision": record.revision or None,
+        "prefill_revision": record.prefill_revision or None,
         "prompt_tokens": usage.get("prompt_tokens"),
         "cached_tokens": (usage.get("prompt_tokens_details") or {}).get("cached_tokens"),
         "completion_tokens": usage.get("completion_tokens"),
@@ -69,10 +75,10 @@ def _line(record: Record, clock_offset: float) -> bytes:
 
 
 class AccessLog:
-    """Writes records in batches, so that no request waits for its own line."""
+    """Counts and writes records in batches, so that no request waits for either."""
 
-    def __init__(self, output: LogOutput) -> None:
-        self._output = output
+    def __init__(self, output: LogOutput, count: Callable[[Record], None]) -> None:
+        self._output, self._count = output, count
         self._records: list[Record] = []
 
     def add(self, record: Record) -> None:
@@ -83,6 +89,8 @@ class AccessLog:
 
     def flush(self) -> None:
         records, self._records = self._records, []
+        for record in records:
+            self._count(record)
         if records:
             offset = time.time() - time.monotonic()
             self._output.write(b"".join(_line(record, offset) for record in records))

@@ -1,7 +1,7 @@
 """What the router exports to Prometheus."""
 
 from collections.abc import Iterator
-from functools import partial
+from functools import lru_cache, partial
 from statistics import fmean
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
@@ -92,13 +92,15 @@ class Metrics:
             caches.labels(role).set_function(partial(_cache_tokens, fleet, role))
             in_flight.labels(role).set_function(partial(fleet.requests_in_flight, role))
             ranks.labels(role).set_function(partial(_count_ranks, fleet, role))
-        self.time_to_first_token = histogram(
+        first_token = histogram(
             "time_to_first_token_seconds",
             "From accepting a streamed request to its first event.",
             _REVISIONS,
             buckets=_FIRST_TOKEN_BUCKETS,
         )
-        self.time_per_token = histogram(
+        # By revision and prefill revision. Looking a series up takes longer than observing.
+        self.time_to_first_token = lru_cache(first_token.labels)
+        self._time_per_token = histogram(
             "time_per_token_seconds",
             "Mean time between the tokens of each stream.",
             ["revision"],
@@ -123,7 +125,12 @@ class Metrics:
 
     def count(self, record: Record) -> None:
         """Count a request that has ended."""
-        self._requests.labels(record.status, *record.revisions()).inc()
+        self._requests.labels(record.status, record.revision, record.prefill_revision).inc()
+        if record.first_token and record.streamed_choices:
+            tokens = (record.usage.get("completion_tokens") or 0) // record.streamed_choices
+            if tokens > 1:
+                seconds = (record.ended - record.first_token) / (tokens - 1)
+                self._time_per_token.labels(record.revision).observe(seconds)
         cached = (record.usage.get("prompt_tokens_details") or {}).get("cached_tokens")
         if cached is not None:
             self._sampled.reported_prompt_tokens += record.usage.get("prompt_tokens") or 0

@@ -22,20 +22,20 @@ class Reference(NamedTuple):
     key: str | int
 
 
-def content_parts(body: Object) -> Iterator[Object]:
+def content_parts(body: Object) -> list[Object]:
     """Messages, documents to score and inputs to embed all keep their parts in `content`."""
-    for value in body.values():
-        yield from _parts_in(value)
-
-
-def _parts_in(value: object, lists: int = 0) -> Iterator[Object]:
-    if isinstance(value, dict):
-        if isinstance(content := value.get("content"), list):
-            yield from (part for part in content if isinstance(part, dict))
-    # A list of token ids may be long, and holds nothing else.
-    elif isinstance(value, list) and value and lists < _MOST_LISTS and type(value[0]) is not int:
-        for item in value:
-            yield from _parts_in(item, lists + 1)
+    found: list[Object] = []
+    values = list(body.values())
+    for _ in range(_MOST_LISTS + 1):
+        outer, values = values, []
+        for value in outer:
+            if type(value) is dict:
+                if type(content := value.get("content")) is list:
+                    found += (part for part in content if type(part) is dict)
+            # A list of token ids may be long, and holds nothing else.
+            elif type(value) is list and value and type(value[0]) is not int:
+                values += value
+    return found
 
 
 def _places(path: str, body: Object) -> Iterator[tuple[str, Any, str | int]]:
