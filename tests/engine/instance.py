@@ -111,11 +111,13 @@ class _Engine:
             ]
             if len(arriving) > 1:
                 await self.llm.pause_generation(mode="keep", clear_cache=False)
-            tasks += [asyncio.create_task(self._one(*pair)) for pair in arriving]
-            if len(arriving) > 1:
-                # The engine takes its messages in order, so it has them all when it resumes.
+            for pair in arriving:
+                tasks.append(asyncio.create_task(self._one(*pair)))
+                # Prompts are prepared in threads, and their order decides which steps they share.
                 while self._submitted < len(tasks):
                     await asyncio.sleep(0.005)
+            if len(arriving) > 1:
+                # The engine takes its messages in order, so it has them all when it resumes.
                 await self.llm.resume_generation()
         await asyncio.gather(*tasks)
         return results

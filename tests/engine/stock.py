@@ -1,5 +1,8 @@
 """Stock vllm-ascend engines, and what tests read from the emulator inside their workers."""
 
+import pkgutil
+from unittest.mock import patch
+
 import torch
 from vllm.v1.engine.async_llm import AsyncLLM
 from vllm.v1.metrics.reader import get_metrics_snapshot
@@ -21,6 +24,19 @@ class EmulatorProbe:
         names = set(registry.calls)
         registry.calls.clear()
         return sorted(names)
+
+    def cache_bytes_per_token(self):
+        specs = self.get_kv_cache_spec().values()
+        return sum(spec.page_size_bytes / spec.block_size for spec in specs)
+
+    def spoil(self, model, wrap):
+        """Replace a function of an operator model with what `wrap` makes of it, until `mend`."""
+        target = f"ascend_sandbox.npu.operators.{model}"
+        self.fault = patch(target, wrap(pkgutil.resolve_name(target)))
+        self.fault.start()
+
+    def mend(self):
+        self.fault.stop()
 
     @torch.inference_mode()
     def reverse_weights(self, ending):

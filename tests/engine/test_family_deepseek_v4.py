@@ -90,11 +90,8 @@ class Probe(stock.EmulatorProbe):
             if name == operator and given.get(argument) is not None:
                 given[argument] = misread(given[argument])
 
-        self.planted = patch.object(registry, "_check_limits", alter)
-        self.planted.start()
-
-    def mend(self):
-        self.planted.stop()
+        self.fault = patch.object(registry, "_check_limits", alter)
+        self.fault.start()
 
     def bytes_of_one_request(self):
         config = self.model_runner.kv_cache_config

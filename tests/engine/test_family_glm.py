@@ -1,10 +1,8 @@
 """GLM-5.2 and DeepSeek-V3.2, whose attention sees only the 32 keys that an indexer picks."""
 
 import json
-import pkgutil
 import random
 from pathlib import Path
-from unittest.mock import patch
 
 import pytest
 
@@ -58,16 +56,7 @@ FAULTS = {"pick_keys": _worst_keys, "attend_to_picked": _earlier_keys}
 
 class Probe(stock.EmulatorProbe):
     def plant(self, name):
-        target = f"ascend_sandbox.npu.operators.sparse_attention.{name}"
-        self.fault = patch(target, FAULTS[name](pkgutil.resolve_name(target)))
-        self.fault.start()
-
-    def mend(self):
-        self.fault.stop()
-
-    def cache_bytes_per_token(self):
-        specs = self.get_kv_cache_spec().values()
-        return sum(spec.page_size_bytes / spec.block_size for spec in specs)
+        self.spoil(f"sparse_attention.{name}", FAULTS[name])
 
 
 def generate(engine):

@@ -1,10 +1,8 @@
 """MiniMax-M3's language model, whose attention sees only the 8 blocks that an indexer picks."""
 
 import json
-import pkgutil
 import random
 from pathlib import Path
-from unittest.mock import patch
 
 from tests.engine import stock
 from tests.engine.instance import Request
@@ -47,16 +45,7 @@ FAULTS = {
 class Faults(stock.EmulatorProbe):
     def plant(self, name):
         module, spoil = FAULTS[name]
-        target = f"ascend_sandbox.npu.operators.{module}.{name}"
-        self.fault = patch(target, spoil(pkgutil.resolve_name(target)))
-        self.fault.start()
-
-    def mend(self):
-        self.fault.stop()
-
-    def cache_bytes_per_token(self):
-        specs = self.get_kv_cache_spec().values()
-        return sum(spec.page_size_bytes / spec.block_size for spec in specs)
+        self.spoil(f"{module}.{name}", spoil)
 
 
 def estimated_values_per_token(monkeypatch):
