@@ -7,7 +7,6 @@ its imports made. A forked worker also copies every page that the walk touches.
 import atexit
 import gc
 import os
-import sys
 
 import wrapt
 
@@ -22,8 +21,8 @@ def install() -> None:
     os.register_at_fork(before=gc.freeze)
     wrapt.register_post_import_hook(lambda _: gc.freeze(), "vllm_ascend.worker.worker")
     # Native modules report as leaks whatever the last collection could not reach. That collection
-    # makes an exit six times as slow, so only a terminal is spared the report.
-    if sys.stderr.isatty():
+    # makes an exit six times as slow, so a pod does without it.
+    if "KUBERNETES_SERVICE_HOST" not in os.environ:
         atexit.register(gc.unfreeze)
     # vLLM thaws everything after capturing graphs, only to freeze it again a moment later.
     gc.unfreeze = do_nothing
