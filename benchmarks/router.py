@@ -1,6 +1,6 @@
 """Our router beside vllm-router and a direct call, on scripted engines.
 
-    python -m benchmarks.router [--rounds N] [--earlier CHECKOUT]
+    python -m benchmarks.router [--rounds N] [--earlier CHECKOUT] [--python PROGRAM]
 
 The router under test has one core; the engines and the client share another.
 Exits 1 if a goal is missed.
@@ -24,7 +24,7 @@ from typing import cast
 import orjson
 import uvloop
 
-from benchmarks import router_peer
+from benchmarks import image_python, router_peer
 from benchmarks.router_engine import TOKEN_TEXT
 from tests.support.router_pods import free_ports, router_command
 
@@ -266,8 +266,9 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=int, default=15, choices=range(1, 100), metavar="1..99")
     parser.add_argument("--earlier", type=Path, help="a checkout whose router runs as well")
+    parser.add_argument("--python", help="runs our routers, in place of one like the image's")
     arguments = parser.parse_args()
-    rounds = arguments.rounds
+    rounds, python = arguments.rounds, arguments.python or image_python.program()
     cores = sorted(os.sched_getaffinity(0))
     if len(cores) < 2:
         sys.exit("This benchmark needs two cores.")
@@ -278,7 +279,7 @@ def main() -> int:
         {"instance": "decode-0", "ports": [decode]},
     ]
     routers = {
-        (OURS, ours): router_command(sys.executable, pods, ours, admin),
+        (OURS, ours): router_command(python, pods, ours, admin),
         (PEER, peer): router_peer.command([prefill], decode, peer, peer_metrics),
         (PLAIN_PEER, plain[0]): [
             *router_peer.command([prefill], decode, *plain),
@@ -294,7 +295,7 @@ def main() -> int:
         for (name, port), command in routers.items():
             targets.append(Target(name, port, stack.enter_context(running(command, router_core))))
         if arguments.earlier:
-            command = router_command(sys.executable, pods, old, old_admin)
+            command = router_command(python, pods, old, old_admin)
             pid = stack.enter_context(running(command, router_core, arguments.earlier.resolve()))
             targets.append(Target(EARLIER, old, pid))
         samples = uvloop.run(run_rounds(targets, rounds))

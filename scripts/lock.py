@@ -58,6 +58,7 @@ def main() -> None:
     conda.solve(["prometheus=2.34.0"], ROOT / "tests/support/prometheus.conda.jsonl")
     conda.solve(["valkey-server=9.1.0"], ROOT / "tests/support/valkey.conda.jsonl")
     conda.solve(["traefik=3.7.1"], ROOT / "tests/support/traefik.conda.jsonl")
+    conda.solve(["python=3.12", "pip"], ROOT / "benchmarks/python.conda.jsonl")
     engine = resolve(
         "requirements/engine.in", "--excludes=requirements/from-conda.txt", *ENGINE_TARGET
     )
