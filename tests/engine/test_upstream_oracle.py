@@ -114,7 +114,9 @@ def _model_folder(spec, uri, parent):
 def _processes(spec, folder):
     """The last process of each role, and its first where a rank spans pods."""
     places = {"/models/main": spec.model.uri, "/models/draft": spec.model.draft_uri}
-    for role in spec.engines():
+    # On another release, an FFN role and its decode run the plugin of that release's own image.
+    has_other_plugin = spec.ffn and spec.runtime.release != pins.VLLM_ASCEND
+    for role in spec.engines().keys() & {"prefill"} if has_other_plugin else spec.engines():
         pods = services.pods(spec, role=role)
         spans = "--headless" in services.container_of(pods[-1])["args"]
         for pod in (pods[0], pods[-1]) if spans else pods[-1:]:

@@ -15,6 +15,8 @@ class Behaviour:
     prefill_context_with_data: bool = True
     # Beside a KV connector it needs the cache interleaved by blocks, as decode context does.
     prefill_context_interleaves: bool = False
+    # Beside a KV connector, it interleaves by blocks unless a flag says otherwise.
+    interleaves_itself: bool = False
     prefill_context_with_pipeline: bool = False
     # Each pod makes up an engine id. Tensor and pipeline ranks agree on one; context ranks do not.
     prefill_context_keeps_engine_id: bool = False
@@ -81,6 +83,7 @@ BEHAVIOURS: Final = {
     ),
     "0.30.0rc2": Behaviour(),
     "0.35.0rc1": Behaviour(
+        interleaves_itself=True,
         prefill_context_with_pipeline=True,
         prefill_context_keeps_engine_id=True,
         prefill_context_with_media=True,

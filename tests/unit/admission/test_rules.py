@@ -69,6 +69,12 @@ def both(*words):
     return f"prefill: {{args: {json.dumps(words)}}}, " + args(*words)
 
 
+def context_prefill(*words):
+    return f"prefill: {{parallelism: {{tensor: 2, decodeContext: 2}}, args: {json.dumps(words)}}}"
+
+
+INTERLEAVE = "--cp-kv-cache-interleave-size"
+SMALL_BLOCKS = (f"{INTERLEAVE}=128", "--no-enable-prefix-caching", "--no-enable-chunked-prefill")
 LORA = adapters("pvc://models/a")
 PARTITION = "VLLM_PP_LAYER_PARTITION"
 STAGED = f"prefill: {{parallelism: {{pipeline: 2}}, env: [{{name: {PARTITION}, value: '20,16'}}]}}"
@@ -326,7 +332,9 @@ BROKEN = [
         "decode.parallelism",
         "kvTransfer: {mode: D2H}, " + sizes("tensor: 16", "prefill") + ", " + sizes("tensor: 16"),
     ),
-    ("kv-interleave", "prefill.args", sizes("tensor: 2, decodeContext: 2", "prefill"), LITE),
+    ("kv-interleave", "prefill.args", ON_0_30 + context_prefill(), LITE),
+    ("kv-interleave", "prefill.args", context_prefill(f"{INTERLEAVE}=64"), LITE),
+    ("kv-interleave", "prefill.args", ON_0_30 + context_prefill(*SMALL_BLOCKS), LITE),
     ("kv-roles-differ", "decode.args[0]", "prefill: {}, " + args("--kv-cache-dtype=int8")),
     ("dbo-needs-ffn", "decode.dbo", "decode: {dbo: {enabled: true}}"),
     (
@@ -672,6 +680,8 @@ BROKEN = [
 ]
 
 SOUND = [
+    (context_prefill(), LITE),
+    (ON_0_30 + context_prefill(*SMALL_BLOCKS, "--block-size=128"), LITE),
     (sizes("pipeline: 2, prefillContext: 8", "prefill"),),
     ("router: {service: {type: LoadBalancer}, allowAnonymous: true}",),
     ("router: {service: {type: NodePort}, apiKeySecret: {name: a, key: b}}",),

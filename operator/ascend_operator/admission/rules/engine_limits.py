@@ -157,6 +157,12 @@ def _batch(service: ResolvedService, role: ResolvedRole) -> Findings:
         yield BATCH.at(role.field(threshold_flag), message, f"Make it at most {length}.")
 
 
+def sets_block_size(role: ResolvedRole) -> bool:
+    """Whether vllm-ascend puts its own block size in place of vLLM's."""
+    features = ("--enable-prefix-caching", "--enable-chunked-prefill")
+    return any(role.settings.get(flag, True) for flag in features)
+
+
 def _block_size(service: ResolvedService, role: ResolvedRole) -> Findings:
     size, field = role.count("--block-size"), role.field("--block-size")
     if size is None:
@@ -180,11 +186,9 @@ def _block_size(service: ResolvedService, role: ResolvedRole) -> Findings:
         else:
             message = "block_size has no effect below the size that holds a recurrent state."
             yield HYBRID_BLOCK_SIZE.at(field, message, fix)
-    elif service.facts and size != DEFAULT_BLOCK_SIZE:
-        features = ("--enable-prefix-caching", "--enable-chunked-prefill")
-        if any(role.settings.get(flag, True) for flag in features):
-            message = f"The engine would silently replace {size} with {DEFAULT_BLOCK_SIZE}."
-            yield BLOCK_SIZE.at(field, message, "Remove the flag.")
+    elif service.facts and size != DEFAULT_BLOCK_SIZE and sets_block_size(role):
+        message = f"The engine would silently replace {size} with {DEFAULT_BLOCK_SIZE}."
+        yield BLOCK_SIZE.at(field, message, "Remove the flag.")
 
 
 def _cache_types(service: ResolvedService, role: ResolvedRole) -> Findings:

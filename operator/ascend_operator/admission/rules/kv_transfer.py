@@ -1,6 +1,7 @@
 """Prefill and decode"""
 
 from ascend_operator.admission.findings import Findings, Rule, correction, one_of, quote
+from ascend_operator.admission.rules.engine_limits import sets_block_size
 from ascend_operator.api.spec import KvTransfer
 from ascend_operator.engines.connectors import KV_CONNECTORS, kv_connector
 from ascend_operator.engines.profile import DEFAULT_BLOCK_SIZE, KV_FLAGS, REQUEST_FLAGS
@@ -227,17 +228,30 @@ def check_layout(service: ResolvedService, role: ResolvedRole) -> Findings:
     if staged_context and not kv_connector(spec.kv_connector).staged_prefill_context:
         message = f"{spec.kv_connector} cannot pull from prefillContext in a pipeline."
         yield CONNECTOR_LAYOUT.at(field, message, _or_second_version(service))
-    by_blocks = sizes.prefill_context > 1 and service.profile.behaviour.prefill_context_interleaves
-    if sizes.decode_context == 1 and not by_blocks:
-        return
-    flag, block = "--cp-kv-cache-interleave-size", role.count("--block-size") or DEFAULT_BLOCK_SIZE
     if sizes.decode_context > 1 and not kv_connector(spec.kv_connector).decode_context:
         yield CONNECTOR_LAYOUT.at(
             f"{field}.decodeContext", f"{spec.kv_connector} cannot fill it.", ""
         )
-    elif role.count(flag) != block:
+    else:
+        yield from _interleave(role)
+
+
+def _interleave(role: ResolvedRole) -> Findings:
+    sizes, behaviour, flag = role.layout, role.profile.behaviour, "--cp-kv-cache-interleave-size"
+    by_blocks = sizes.prefill_context > 1 and behaviour.prefill_context_interleaves
+    if sizes.decode_context == 1 and not by_blocks:
+        return
+    is_given = flag in role.settings or "--dcp-kv-cache-interleave-size" in role.settings
+    if behaviour.interleaves_itself and not is_given:
+        return
+    keeps_small_blocks = "--block-size" not in role.settings and not sets_block_size(role)
+    block = role.count("--block-size") or DEFAULT_BLOCK_SIZE
+    if role.count(flag) != block:
         message = f"With context parallelism, KV moves only in whole blocks of {block} tokens."
         yield INTERLEAVE.at(role.field(flag), message, f"Give {flag}={block}.")
+    elif keeps_small_blocks and not behaviour.interleaves_itself:
+        message = f"Without prefix caching and chunked prefill, blocks are smaller than {block}."
+        yield INTERLEAVE.at(role.field(flag), message, f"Give --block-size={block} too.")
 
 
 def check_layouts(service: ResolvedService) -> Findings:
