@@ -67,7 +67,9 @@ def _run(function: Any, args: Arguments, options: Options) -> Any:
         if zeros is not None:
             return zeros
     result = function(*args, **options)
-    if _POISON and function in _UNINITIALISED and result.is_floating_point():
+    # EPLB passes a list of experts for one tensor, and each of them comes here by itself.
+    is_new = _POISON and function in _UNINITIALISED and isinstance(result, torch.Tensor)
+    if is_new and result.is_floating_point():
         result.fill_(math.nan)
     return result
 
