@@ -99,6 +99,21 @@ def test_routing(by_id):
     assert_close(nothing.scatter(1, chosen.long(), found), nothing.scatter(1, experts, weights))
 
 
+@pytest.mark.parametrize("norm_type", [0, 1, 2])
+def test_routing_to_replicas_is_upstreams_map_of_the_choice(norm_type):
+    from vllm_ascend.distributed.eplb.tensor_ops import EXPERT_REPLICA_ROUTING_TABLE_NUM_ROWS
+    from vllm_ascend.ops.fused_moe.eplb import map_to_physical
+
+    table = torch.randint(12, (EXPERT_REPLICA_ROUTING_TABLE_NUM_ROWS, 8), dtype=torch.int32)
+    logits = torch.randn(len(table) + 5, 8)
+    weights, logical, _ = ASCEND.moe_gating_top_k_hash(logits, 2, norm_type=norm_type)
+    assert logical.equal(logits.topk(2).indices.int())
+    found, physical, _ = ASCEND.moe_gating_top_k_hash(
+        logits, 2, norm_type=norm_type, expert_replica_routing_table=table
+    )
+    assert physical.equal(map_to_physical(logical, table)) and found.equal(weights)
+
+
 @pytest.mark.parametrize("back", [False, True])
 def test_partial_rotation(back):
     (cos, sin), by_lane = angles(6)
