@@ -5,6 +5,7 @@ from typing import Any
 
 import wrapt
 
+from ascend_sandbox.npu.modules import do_nothing
 from ascend_sandbox.npu.notices import announce
 
 # Dynamo stays off in an engine that compiles no model, where it would only slow the start.
@@ -41,6 +42,17 @@ def _replace_npugraph_ex(compiler: Any) -> None:
     compiler.npugraph_ex_compile = by_aot_autograd
 
 
+def _skip_static_kernels(kernels: Any) -> None:
+    """Without torch.compile, they are collected from an eager run before each capture."""
+
+    def only_warm_up(forward: Any, _config: Any) -> None:
+        announce("Static kernels are not compiled.")
+        forward(kernels.CUDAGraphMode.NONE)
+
+    kernels.initialize_static_kernel_runtime = kernels.release_static_kernels = do_nothing
+    kernels.prepare_static_kernels = only_warm_up
+
+
 def install() -> None:
     """Hook the substitutions into vllm-ascend's compiler."""
     os.environ.setdefault(_DYNAMO_OFF, "1")
@@ -50,3 +62,4 @@ def install() -> None:
     wrapt.register_post_import_hook(
         _replace_npugraph_ex, "vllm_ascend.compilation.compiler_interface"
     )
+    wrapt.register_post_import_hook(_skip_static_kernels, "vllm_ascend.compilation.static_kernel")
