@@ -241,7 +241,7 @@ def test_qwen3_235b_in_miniature(cluster, oracle):
     with serving(cluster, name, spec) as client:
         assert_prefill_and_every_decode_rank_serve(cluster, client, name, oracle, checkpoint)
         log = cluster.aisctl("logs", name, "decode").stdout
-        assert "Full expert weight update cycle completed" in log
+        assert "Ascend async EPLB cycle committed" in log
         # These answers come from the experts where they now are.
         served.assert_tokens_agree_with_quantised_transformers(
             client, name, oracle, models.folder() / checkpoint

@@ -6,12 +6,12 @@ after what, which graph capture and the race check go by.
 
 import contextlib
 import threading
+import time
 import weakref
 from collections.abc import Iterator
 from typing import Any, Final
 
 from ascend_sandbox.npu import waits
-from ascend_sandbox.npu.modules import refusing
 
 
 class GraphError(RuntimeError):
@@ -35,7 +35,7 @@ class Event:
     def record(self, stream: "Stream | None" = None) -> None:
         self.stream = stream = stream or current_stream()
         self.clock, self.capture = dict(stream.clock), stream.capture
-        self._replay = stalled.get(stream)
+        self._replay, self._recorded_at = stalled.get(stream), time.monotonic()
 
     def wait(self, stream: "Stream | None" = None) -> None:
         (stream or current_stream()).wait_event(self)
@@ -49,7 +49,9 @@ class Event:
         captured = self.capture is not None and self.capture.is_open
         return not captured and all(self._replay is not each for each in stalled.values())
 
-    elapsed_time = refusing("Event.elapsed_time")
+    def elapsed_time(self, end: "Event") -> float:
+        """In milliseconds of the host's time, since the host does the device's work."""
+        return 1000 * (end._recorded_at - self._recorded_at)
 
 
 class Stream:
