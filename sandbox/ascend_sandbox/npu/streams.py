@@ -66,6 +66,13 @@ class Stream:
         self.clock: dict[Stream, int] = {}
         _streams.add(self)
 
+    def __enter__(self) -> None:
+        self._outer = current_stream()
+        set_stream(self)
+
+    def __exit__(self, *_exception: object) -> None:
+        set_stream(self._outer)
+
     def tick(self) -> int:
         """Count one more piece of work on this stream, and return its number."""
         number = self.clock[self] = self.clock.get(self, 0) + 1
