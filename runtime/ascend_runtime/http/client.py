@@ -2,13 +2,13 @@
 
 import asyncio
 import socket
+import time
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from functools import cached_property
+from dataclasses import dataclass, field
 from weakref import WeakKeyDictionary
 
 from ascend_runtime.http.bulk import LARGE_BYTES, BulkScheduler
-from ascend_runtime.http.connection import Connection
+from ascend_runtime.http.connection import IDLE_SECONDS, Connection
 from ascend_runtime.http.errors import CallError, SilenceError, UnreachableError
 
 JSON = b"application/json"
@@ -25,16 +25,28 @@ _SOCKET_OPTIONS = (
 )
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, slots=True, weakref_slot=True)
 class Endpoint:
-    """A server, by its IP address. Its idle connections are pooled for as long as this lives."""
+    """A server, by its IP address, with its idle connections."""
 
     host: str
     port: int
+    address: str = field(init=False)
+    idle: dict[Connection, float] = field(init=False, default_factory=dict, repr=False)
 
-    @cached_property
-    def address(self) -> str:
-        return f"[{self.host}]:{self.port}" if ":" in self.host else f"{self.host}:{self.port}"
+    def __post_init__(self) -> None:
+        self.address = (
+            f"[{self.host}]:{self.port}" if ":" in self.host else f"{self.host}:{self.port}"
+        )
+
+    def take_idle(self) -> Connection | None:
+        """The connection that was used last, unless the server is about to close it."""
+        while self.idle:
+            connection, since = self.idle.popitem()
+            if time.monotonic() - since < IDLE_SECONDS:
+                return connection
+            connection.abort()
+        return None
 
 
 class HttpClient:
@@ -46,7 +58,6 @@ class HttpClient:
     def __init__(self, bulk: BulkScheduler, credentials: Callable[[], bytes] = bytes) -> None:
         self.connections: WeakKeyDictionary[Connection, Endpoint] = WeakKeyDictionary()
         self._bulk, self._credentials = bulk, credentials
-        self._idle: WeakKeyDictionary[Endpoint, dict[Connection, None]] = WeakKeyDictionary()
 
     async def call(
         self,
@@ -71,22 +82,24 @@ class HttpClient:
         else:
             pieces = [head, *body]
             await self._bulk.wait()
-        if not (pooled := self._take_idle(endpoint)):
-            return await self._send(await self.connect(endpoint), pieces)
+        pooled = endpoint.take_idle()
+        connection = pooled or await self.connect(endpoint)
         try:
-            return await self._send(pooled, pieces)
+            await connection.send(pieces)
         except CallError as first:
-            if pooled.status or isinstance(first, SilenceError):
+            if not pooled or pooled.status or isinstance(first, SilenceError):
                 raise
             # The server may only have closed an idle connection as the request went out.
             try:
-                return await self._send(await self.connect(endpoint), pieces)
+                connection = await self.connect(endpoint)
             except UnreachableError:
                 raise first from None
+            await connection.send(pieces)
+        return connection
 
     async def connect(self, endpoint: Endpoint) -> Connection:
         """Open a new connection, which is in no pool."""
-        loop, idle = asyncio.get_running_loop(), self._idle.setdefault(endpoint, {})
+        loop = asyncio.get_running_loop()
         plug = socket.socket(socket.AF_INET6 if ":" in endpoint.host else socket.AF_INET)
         try:
             plug.setblocking(False)
@@ -95,7 +108,7 @@ class HttpClient:
             await loop.sock_connect(plug, (endpoint.host, endpoint.port))
             plug.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, _LOST_NODE_MILLISECONDS)
             _, connection = await loop.create_connection(
-                lambda: Connection(idle, self._bulk), sock=plug
+                lambda: Connection(endpoint.idle, self._bulk), sock=plug
             )
         except BaseException as error:
             plug.close()
@@ -108,21 +121,3 @@ class HttpClient:
     def close(self) -> None:
         for connection in list(self.connections):
             connection.abort()
-
-    def _take_idle(self, endpoint: Endpoint) -> Connection | None:
-        idle = self._idle.get(endpoint)
-        while idle:
-            connection, _ = idle.popitem()
-            if connection.is_fresh:
-                return connection
-            connection.abort()
-        return None
-
-    @staticmethod
-    async def _send(connection: Connection, pieces: list[bytes]) -> Connection:
-        try:
-            await connection.send(pieces)
-        except BaseException:
-            connection.close()
-            raise
-        return connection

@@ -6,6 +6,7 @@ kernel's buffers. Writes never block: a handler asks whether its client is behin
 
 import asyncio
 import fcntl
+import math
 import resource
 import select
 import sys
@@ -14,9 +15,11 @@ import time
 from collections import OrderedDict, deque
 from collections.abc import Awaitable, Callable, Coroutine
 from contextlib import suppress
+from functools import lru_cache
 from http import HTTPStatus
 from typing import Any, cast
 
+import msgspec
 import orjson
 from httptools import HttpParserError, HttpParserUpgrade, HttpRequestParser, parse_url
 
@@ -38,20 +41,30 @@ _DISCARD_SECONDS = 10
 _STATUS_LINES = {s.value: f"HTTP/1.1 {s.value} {s.phrase}\r\n".encode() for s in HTTPStatus}
 
 
-class Request:
+@lru_cache(maxsize=64)
+def _path_of(target: bytes) -> bytes:
+    return parse_url(target).path or b"/"
+
+
+class Request(msgspec.Struct, eq=False):
     """One request, and the means to answer it."""
 
-    def __init__(self, client: "Client") -> None:
-        self.client = client
-        self.method = self.target = self.path = b""
-        # Names are in lower case.
-        self.headers: dict[bytes, bytes] = {}
-        self.body = bytearray()
-        # Reading pauses once the body has this many bytes.
-        self.allowed_bytes = _FIRST_READ_BYTES // 2
-        self.complete = self.started = self.answered = False
-        self.keep_alive = self.takes_chunks = True
-        self._arrival: asyncio.Future[None] | None = None
+    client: "Client"
+    method: bytes = b""
+    target: bytes = b""
+    path: bytes = b""
+    # Names are in lower case.
+    headers: dict[bytes, bytes] = {}
+    body: bytearray = bytearray()
+    # Reading pauses once the body has this many bytes.
+    allowed_bytes: int = _FIRST_READ_BYTES // 2
+    complete: bool = False
+    started: bool = False
+    answered: bool = False
+    keep_alive: bool = True
+    takes_chunks: bool = True
+    # While the handler waits for more of the body, this wakes it.
+    arrival: asyncio.Future[None] | None = None
 
     async def read_body(self, make_room: Callable[[int], Awaitable[int]]) -> None:
         """Wait for the rest of the body. Raises TimeoutError if it is late, or all but stands.
@@ -70,13 +83,9 @@ class Request:
             enough = min(size + size // _LEAST_GROWTH + 1, self.allowed_bytes)
             async with asyncio.timeout(min(seconds, period)):
                 while not self.complete and len(self.body) < enough:
-                    self._arrival = asyncio.get_running_loop().create_future()
-                    await self._arrival
+                    self.arrival = asyncio.get_running_loop().create_future()
+                    await self.arrival
             seconds -= time.monotonic() - began
-
-    def note_arrival(self) -> None:
-        if self._arrival and not self._arrival.done():
-            self._arrival.set_result(None)
 
     def respond(self, status: int, header_lines: bytes, *body: bytes | memoryview) -> None:
         """Send a whole response. The pieces of a large body are not copied."""
@@ -101,6 +110,10 @@ class Request:
             data = self._head(200, header_lines + framing) + data
         self.answered = last
         self.client.write(data)
+
+    def continue_stream(self, data: bytes) -> None:
+        """Like `stream`, for a part that is neither empty, nor the first, nor the last."""
+        self.client.write(b"%x\r\n%b\r\n" % (len(data), data) if self.takes_chunks else data)
 
     def _head(self, status: int, header_lines: bytes) -> bytes:
         self.started = True
@@ -188,6 +201,9 @@ class Client(asyncio.BufferedProtocol):
         self.deadline = time.monotonic() + server.timeout_seconds
         self.is_behind = self.has_stalled = False
         self._loop = asyncio.get_running_loop()
+        self._header_lines: dict[bytes, bytes] = {}
+        # The parser calls this for each header, and for each trailer, which nothing then reads.
+        self.on_header = self._header_lines.__setitem__
         self._parser = HttpRequestParser(self)
         self._incoming: Request | None = None
         self._in_head = True
@@ -250,8 +266,8 @@ class Client(asyncio.BufferedProtocol):
         self.adjust_reading()
 
     def _handle_next(self) -> None:
-        if self._requests and not self._task:
-            self.deadline = float("inf")
+        if self._requests and self._task is None:
+            self.deadline = math.inf
             self._task = self._loop.create_task(self._handle(self._requests[0]))
 
     async def _handle(self, request: Request) -> None:
@@ -263,16 +279,18 @@ class Client(asyncio.BufferedProtocol):
             request.body = bytearray()
             if request.answered and request.keep_alive and not self._transport.is_closing():
                 self.deadline = time.monotonic() + _IDLE_SECONDS
-                if not self._requests:
+                if self._requests:
+                    self._handle_next()
+                else:
                     self.server.idle[self] = None
-                self._handle_next()
             else:
                 self._closing = True
                 self._requests.clear()
                 self.deadline = time.monotonic() + _DISCARD_SECONDS
                 if request.complete or not request.answered:
                     self.close()
-            self.adjust_reading()
+            if not self._reading:
+                self.adjust_reading()
 
     def _refuse(self, status: int, message: str) -> None:
         if not self._requests or not self._requests[0].started:
@@ -335,14 +353,23 @@ class Client(asyncio.BufferedProtocol):
 
     def buffer_updated(self, nbytes: int) -> None:
         self._head_bytes += nbytes
+        unfinished = self._incoming
         self._parse(self.server.read_buffer[:nbytes])
+        if self._requests and (arrival := self._requests[0].arrival) and not arrival.done():
+            arrival.set_result(None)
         if self._head_bytes > _LONGEST_HEAD:
             self._refuse(431, f"Keep the request's headers within {_LONGEST_HEAD} bytes.")
         if nbytes >= LARGE_BYTES:
             self._waits_for_turn = True
             self.server.bulk.call(self._take_turn)
+        if self._incoming is not unfinished and self._incoming is not None and self._task is None:
+            # A request has begun, and the rest of it has only so long.
+            self.deadline = time.monotonic() + self.server.timeout_seconds
+            if self in self.server.idle:
+                self.server.idle.move_to_end(self)
         self._handle_next()
-        self.adjust_reading()
+        if self._incoming is not None or self._waits_for_turn or len(self._requests) > 1:
+            self.adjust_reading()
 
     def pause_writing(self) -> None:
         self.is_behind = True
@@ -361,26 +388,21 @@ class Client(asyncio.BufferedProtocol):
 
     def on_message_begin(self) -> None:
         self._incoming = Request(self)
-        if not self._task:
-            self.deadline = time.monotonic() + self.server.timeout_seconds
-            if self in self.server.idle:
-                self.server.idle.move_to_end(self)
+        self._header_lines.clear()
 
     def on_url(self, part: bytes) -> None:
-        cast(Request, self._incoming).target += part
-
-    def on_header(self, name: bytes, value: bytes) -> None:
-        # Trailers come this way too, and are not wanted.
-        if self._in_head and self._incoming:
-            self._incoming.headers[name.lower()] = value.rstrip()
+        assert self._incoming is not None
+        self._incoming.target += part
 
     def on_headers_complete(self) -> None:
-        request, parser = cast(Request, self._incoming), self._parser
+        request, parser = self._incoming, self._parser
+        assert request is not None
         request.method = parser.get_method()
+        request.headers = {name.lower(): text.rstrip() for name, text in self._header_lines.items()}
         if parser.should_upgrade():
             return
         self._in_head, self._head_bytes = False, 0
-        request.path = parse_url(request.target).path or b"/"
+        request.path = _path_of(request.target)
         request.takes_chunks = parser.get_http_version() == "1.1"
         request.keep_alive = request.takes_chunks and parser.should_keep_alive()
         if not self._closing:
@@ -390,13 +412,11 @@ class Client(asyncio.BufferedProtocol):
         self._head_bytes = 0
         if self._incoming and not self._closing:
             self._incoming.body += data
-            self._incoming.note_arrival()
 
     def on_message_complete(self) -> None:
         if not self._in_head and self._incoming:
             self._incoming.complete = True
             self.server.idle.pop(self, None)
-            self._incoming.note_arrival()
             self._incoming, self._in_head, self._head_bytes = None, True, 0
             if self._closing:
                 self.close()

@@ -24,7 +24,7 @@ class RouteKind(Enum):
     AUDIO = auto()
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, slots=True)
 class Route:
     """One row of the table."""
 

@@ -16,7 +16,7 @@ def _flag(default: Any, meaning: str, least: float = 1, most: float = math.inf) 
     return field(default=default, metadata={"help": meaning, "range": (least, most)})
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, slots=True)
 class Settings:
     """How one router runs. Each limit is also a field of the manifest's `router.limits`."""
 

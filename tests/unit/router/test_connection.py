@@ -43,7 +43,7 @@ async def test_a_response_may_be_split_anywhere(response):
         await answer(connection, *parts)
         assert (connection.status, await connection.read_all()) == (200, BODY)
         connection.close()
-        assert idle.popitem() == (connection, None)
+        assert idle.popitem()[0] is connection
 
 
 @pytest.mark.parametrize("response", [SIZED, CHUNKED])

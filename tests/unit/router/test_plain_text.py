@@ -37,7 +37,8 @@ def relay(transcript, reads, unparsed):
     chunks, passed, plain = [], 0, PlainText(transcript)
     for data in reads:
         if unparsed:
-            events, data = plain.pass_on(data)
+            alone = transcript.allows_plain_text and plain.take(data)
+            events, data = (alone, b"") if alone else plain.pass_on(data)
             chunks += events_in(events)
             passed += events.count(b"\n\n")
         if data:

@@ -165,7 +165,7 @@ async def test_idle_uploads_take_nothing_from_others_and_end_early(rig, clock, q
     assert (await rig.post(prompt="x" * MIB)).status == 200
     for reader, _ in idle:
         assert b" 408 " in await clock.skip_until(reader.readline(), step=5)
-    assert clock.skipped < Settings.client_timeout_seconds
+    assert clock.skipped < Settings("s").client_timeout_seconds
 
 
 async def test_a_slow_but_steady_upload_is_served(rig, clock):

@@ -42,7 +42,7 @@ async def _answer(backend: Backend, response: Response, inference: Inference) ->
     if reason and backend.fleet.may_use_prefill and _can_be_split(inference, reason):
         answer = await _FanOut(backend, response, inference).run()
     else:
-        generation = Generation(backend, response, inference, response.send_chunks)
+        generation = Generation.of(backend, response, inference)
         try:
             answer = await generation.run()
         finally:
@@ -95,7 +95,7 @@ class _FanOut:
 
     async def _work(self, indexes: Iterator[int]) -> None:
         for index in indexes:
-            await self._response.client.catch_up()
+            await self._response.request.client.catch_up()
             await self._answer_choice(index)
             # Each choice is measured as a prompt and an answer. The first came as the request.
             if index > 0:
@@ -104,7 +104,7 @@ class _FanOut:
     async def _answer_choice(self, index: int) -> None:
         request, scores = self._inference.choice(index), None
         sink: Sink = partial(self._send_chunks, index)
-        start = partial(Generation, self._backend, self._response)
+        start = partial(Generation.of, self._backend, self._response)
         if request.scores_prompt:
             scored = await start(scoring_request(request), sink).run() or {}
             scores, request = PromptScores(request, scored), generating_request(request)

@@ -3,12 +3,13 @@
 import logging
 import secrets
 import time
-from contextlib import closing
 from functools import partial
+from typing import Self
 
+import msgspec
 import orjson
 
-from ascend_runtime.http.connection import Connection
+from ascend_runtime.http.connection import Connection, Consumer
 from ascend_runtime.kube import Object
 from ascend_runtime.router.dispatch.response import Response, Sink
 from ascend_runtime.router.dispatch.retries import Backend, Retries
@@ -23,30 +24,37 @@ from ascend_runtime.router.streams.continuation import Continuation
 from ascend_runtime.router.streams.plain_text import PlainText
 from ascend_runtime.router.streams.replay import Replay
 from ascend_runtime.router.streams.transcript import Transcript
+from ascend_runtime.router.telemetry.load import LoadMeter
 
 log = logging.getLogger(__name__)
 
 
-class Generation:
-    """Gets one complete answer from the engines. A stream's chunks go to `sink` as they come."""
+class Generation(msgspec.Struct, eq=False):
+    """Gets one complete answer from the engines.
 
-    def __init__(
-        self, backend: Backend, response: Response, inference: Inference, sink: Sink
-    ) -> None:
-        self._response, self._inference, self._sink = response, inference, sink
-        self._retries = Retries(backend, response)
-        self._load = backend.load
-        self._transcript: Transcript | None = None
-        self._sink_changes_nothing = (
-            sink == response.send_chunks and not response.dialect.translates
-        )
-        # Of the first prefill: a later one would hit the cache that this one filled.
-        self._prefill_usage: Object | None = None
-        self._usage: Object | None = None
-        # Of the current submission.
-        self._unsent: list[Object] = []
-        self._awaited: tuple[Claim | None, Claim] | None = None
-        self._sent_at = self._decoding_since = 0.0
+    A stream's chunks go to the sink as they come, or without one straight to the client.
+    """
+
+    _retries: Retries
+    _load: LoadMeter
+    _response: Response
+    _inference: Inference
+    _sink: Sink | None
+    _transcript: Transcript | None = None
+    # Of the first prefill: a later one would hit the cache that this one filled.
+    _prefill_usage: Object | None = None
+    _usage: Object | None = None
+    _decoding_since: float = 0
+    # Of the current submission.
+    _unsent: list[Object] = []
+    _awaited: tuple[Claim | None, Claim] | None = None
+    _sent_at: float = 0
+
+    @classmethod
+    def of(
+        cls, backend: Backend, response: Response, inference: Inference, sink: Sink | None = None
+    ) -> Self:
+        return cls(Retries(backend, response), backend.load, response, inference, sink)
 
     @property
     def usage(self) -> Object:
@@ -69,25 +77,29 @@ class Generation:
     async def _submit(self) -> Object | None:
         retries, inference = self._retries, self._inference
         if reason := inference.why_no_transfer:
-            alone = retries.claim_alone(reason, inference.only_computes_prompts, inference.prefix)
-            return await self._resume_or_generate(None, alone)
-        prefill, decode = retries.claim_path(inference.prefix)
+            prefill = None
+            decode = retries.claim_alone(reason, inference.only_computes_prompts, inference.prefix)
+        else:
+            prefill, decode = retries.claim_path(inference.prefix)
         if prefill:
             if prefill.rank.owes_fingerprint or decode.rank.owes_fingerprint:
                 await retries.check_weights(prefill.rank, decode.rank)
-            await retries.check_reachable(decode.rank)
+            if not decode.rank.is_healthy:
+                await retries.check_reachable(decode.rank)
             if inference.fields.get("truncate_prompt_tokens") == -1:
                 await self._fix_truncation(prefill.rank, decode.rank)
-        return await self._resume_or_generate(prefill, decode)
+                inference = self._inference
+        if self._transcript and retries.has_output:
+            return await self._resume(self._transcript, prefill, decode)
+        if inference.streamed:
+            continuable = inference.continuable and not reason
+            self._transcript = (Continuation if continuable else Replay)(inference)
+            inference = self._transcript.request
+        return await self._generate(inference, prefill, decode)
 
-    async def _resume_or_generate(self, prefill: Claim | None, decode: Claim) -> Object | None:
-        inference, transcript = self._inference, self._transcript
-        if not inference.streamed:
-            return await self._generate(inference, prefill, decode)
-        if transcript is None or not self._retries.has_output:
-            continuable = inference.continuable and not inference.why_no_transfer
-            self._transcript = transcript = (Continuation if continuable else Replay)(inference)
-            return await self._generate(transcript.request, prefill, decode)
+    async def _resume(
+        self, transcript: Transcript, prefill: Claim | None, decode: Claim
+    ) -> Object | None:
         transcript.begin_again()
         if isinstance(transcript, Continuation):
             try:
@@ -122,66 +134,76 @@ class Generation:
             self._load.prompt(prefill.rank, self._sent_at, prefill.owed)
             prefill.prompt_is_computed()
             self._sent_at = time.time()
-            if not request.streamed:
+            if not self._transcript:
                 self._response.leave_queue()
             reply = await retries.call_decode(decode, request.path, request.body(transfer))
         else:
             reply = await retries.call(decode.rank, request.path, request.body())
-        with closing(reply):
+        try:
             if self._transcript:
                 self._unsent, self._awaited = [], (prefill, decode)
                 plain = PlainText(self._transcript)
                 try:
-                    await reply.stream_to(partial(self._relay_data, reply, self._transcript, plain))
+                    await reply.stream_to(self._relay(reply, self._transcript, plain))
                 finally:
                     plain.flush()
                 return None
             answer = await self._response.read_answer(reply, parse_for_relay)
+        finally:
+            reply.close()
         self._decoding_since = self._sent_at
         self._note_usage(answer)
         return answer
 
-    def _relay_data(
-        self, reply: Connection, transcript: Transcript, plain: PlainText, data: bytes
-    ) -> bool:
+    def _relay(self, reply: Connection, transcript: Transcript, plain: PlainText) -> Consumer:
         request = self._response.request
-        if self._sink_changes_nothing and not self._awaited:
+        client = request.client
+
+        def relay(data: bytes) -> bool:
+            if transcript.allows_plain_text and (event := plain.take(data)):
+                request.continue_stream(event)
+            else:
+                self._relay_events(transcript, plain, data)
+            if client.is_behind and not transcript.done:
+                reply.hold()
+                client.when_caught_up(reply.resume)
+            return transcript.done
+
+        return relay
+
+    def _relay_events(self, transcript: Transcript, plain: PlainText, data: bytes) -> None:
+        response = self._response
+        if not (self._awaited or self._sink or response.dialect.translates):
             events, data = plain.pass_on(data)
             if events:
-                request.stream(b"", events, False)
-        if data:
-            self._relay_chunks(transcript, data)
-        if request.client.is_behind and not transcript.done:
-            reply.hold()
-            request.client.when_caught_up(reply.resume)
-        return transcript.done
-
-    def _relay_chunks(self, transcript: Transcript, data: bytes) -> None:
-        chunks = self._unsent
+                response.request.continue_stream(events)
+            if not data:
+                return
+        chunks, send = self._unsent, self._sink or response.send_chunks
         try:
             transcript.feed(data, chunks)
         except Exception:
             # The transcript counts these as sent. Before the first output it is begun anew.
             if chunks and self._retries.has_output:
-                self._sink(chunks, False)
+                send(chunks, False)
             raise
         # A chat's opening event comes even if the KV pull fails, so it waits for a token.
         if not transcript.done and not (chunks and transcript.tokens):
             return
+        if transcript.done and chunks:
+            self._note_usage(chunks[-1])
+        self._unsent, self._retries.has_output = [], True
+        send(chunks, transcript.done)
         if self._awaited:
             (prefill, decode), self._awaited = self._awaited, None
-            self._retries.has_output = True
             self._decoding_since = self._decoding_since or time.time()
             if decode.rank.pairing is None:
                 self._load.prompt(decode.rank, self._sent_at, decode.owed)
-            decode.prompt_is_computed()
-            decode.follow(lambda: transcript.tokens)
-            if prefill:
-                prefill.release()
-        if transcript.done and chunks:
-            self._note_usage(chunks[-1])
-        self._unsent = []
-        self._sink(chunks, transcript.done)
+            if not transcript.done:
+                decode.prompt_is_computed()
+                decode.follow(lambda: transcript.tokens)
+                if prefill:
+                    prefill.release()
 
     def _note_usage(self, answer: Object) -> None:
         self._usage = answer.get("usage")

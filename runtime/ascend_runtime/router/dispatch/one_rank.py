@@ -75,9 +75,9 @@ class OneRankCall:
             chunks, done = self._chunks_in(data)
             if chunks or done:
                 response.send_chunks(chunks, done)
-            if response.client.is_behind and not done:
+            if response.request.client.is_behind and not done:
                 reply.hold()
-                response.client.when_caught_up(reply.resume)
+                response.request.client.when_caught_up(reply.resume)
             return done
 
         try:

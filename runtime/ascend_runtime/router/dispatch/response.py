@@ -4,6 +4,7 @@ import time
 from collections.abc import Callable
 from typing import Protocol, TypeVar
 
+import msgspec
 import orjson
 
 from ascend_runtime.http.connection import Connection
@@ -30,21 +31,19 @@ class Sink(Protocol):
     def __call__(self, chunks: list[Object], last: bool, /) -> None: ...
 
 
-class Response:
+class Response(msgspec.Struct, eq=False):
     """One request's side towards its client."""
 
-    def __init__(
-        self, request: Request, dialect: Dialect, record: Record, metrics: Metrics
-    ) -> None:
-        self.request, self.client = request, request.client
-        self.dialect, self.record = dialect, record
-        # Header lines for each call to an engine.
-        self.forwarded_headers = b""
-        # Takes each change in the bytes of answers that are held, and raises beyond their limit.
-        self.count_answer: Callable[[int], None]
-        self._metrics = metrics
-        self._headers = b""
-        self._queued = False
+    request: Request
+    dialect: Dialect
+    record: Record
+    _metrics: Metrics
+    _headers: bytes
+    # Header lines for each call to an engine.
+    forwarded_headers: bytes = b""
+    # Takes each change in the bytes of answers that are held, and raises beyond their limit.
+    count_answer: Callable[[int], None] = lambda _bytes: None
+    _queued: bool = False
 
     def add_header(self, name: str, value: str) -> bool:
         """Add a header to the response, and say whether it is new."""
@@ -74,7 +73,10 @@ class Response:
             self.count_answer(len(data))
 
         try:
-            await reply.read_in_parts(take)
+            if reply.is_complete:
+                take(await reply.read_all())
+            else:
+                await reply.read_in_parts(take)
             return parse(body)
         except Exception:
             self.count_answer(-len(body))
@@ -84,7 +86,8 @@ class Response:
         """Send an engine's unstreamed answer, translated."""
         if self.dialect.translates:
             large_answers.list_logprobs(answer)
-        self.send_body(_JSON, *large_answers.pieces(self.dialect.answer(answer)))
+            answer = self.dialect.answer(answer)
+        self.request.respond(200, self._headers + _JSON, *large_answers.pieces(answer))
 
     def send_body(self, header_lines: bytes, *body: bytes | memoryview) -> None:
         self.request.respond(200, self._headers + header_lines, *body)

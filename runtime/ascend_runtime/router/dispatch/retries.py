@@ -8,6 +8,8 @@ from contextlib import closing, suppress
 from dataclasses import dataclass
 from typing import TypeVar
 
+import msgspec
+
 from ascend_runtime.http.client import JSON, HttpClient
 from ascend_runtime.http.connection import Connection
 from ascend_runtime.http.errors import CallError, RequestError, SilenceError, UnreachableError
@@ -55,24 +57,30 @@ class _OtherWeightsError(Exception):
     """The claimed ranks have turned out not to pair. The balancer now knows it."""
 
 
-class Retries:
+class Retries(msgspec.Struct, eq=False):
     """The ranks, failures and waiting time of one answer."""
 
-    def __init__(self, backend: Backend, response: Response) -> None:
-        # Set once the client has part of the answer. From then on, a retry is a move.
-        self.has_output = False
-        # Set once a rank may have failed on a prefix that the KV pool lists but has lost.
-        self.must_miss_cache = False
-        self._backend, self._response, self._record = backend, response, response.record
-        self._failed: list[Rank] = []
-        self._claims: list[Claim] = []
-        self._attempts = self._moves = self._recomputes = 0
-        waking = backend.waking
-        self._most_wait = backend.settings.queue_seconds or (
+    _backend: Backend
+    _response: Response
+    # Set once the client has part of the answer. From then on, a retry is a move.
+    has_output: bool = False
+    # Set once a rank may have failed on a prefix that the KV pool lists but has lost.
+    must_miss_cache: bool = False
+    _failed: list[Rank] = []
+    _claims: list[Claim] = []
+    _attempts: int = 0
+    _moves: int = 0
+    _recomputes: int = 0
+    _most_wait: float = 0
+    _may_wait: float = 0
+    _calling: Rank | None = None
+
+    def __post_init__(self) -> None:
+        waking = self._backend.waking
+        self._most_wait = self._backend.settings.queue_seconds or (
             waking.wait_seconds if waking.is_asleep else 0
         )
-        self._may_wait = self._most_wait - response.record.queue_seconds
-        self._calling: Rank
+        self._may_wait = self._most_wait - self._response.record.queue_seconds
 
     async def run(self, submit: Callable[[], Awaitable[_Result]]) -> _Result:
         """Call `submit` until it succeeds, or a limit is reached. It claims its own ranks."""
@@ -98,7 +106,7 @@ class Retries:
 
     def claim_path(self, prefix: Prefix) -> tuple[Claim | None, Claim]:
         """Claim prefill, if the service has it, and decode, which then cannot finish draining."""
-        path = self._backend.balancer.claim_path(prefix, self._failed, self._record.model)
+        path = self._backend.balancer.claim_path(prefix, self._failed, self._response.record.model)
         if path is None and self._backend.fleet.has_mixed_weights:
             return None, self.claim_alone(_OTHER_WEIGHTS, False, prefix)
         if path is None:
@@ -146,16 +154,15 @@ class Retries:
 
     async def check_reachable(self, rank: Rank) -> None:
         """Try a rank that has just failed, before prefill computes and holds a cache for it."""
-        if not rank.is_reachable or rank.suspect_until > time.monotonic():
-            self._calling = rank
-            (await self._backend.engines.connect(rank)).abort()
+        self._calling = rank
+        (await self._backend.engines.connect(rank)).abort()
 
     async def call(
         self, rank: Rank, path: str, body: Sequence[bytes] = (), content_type: bytes = JSON
     ) -> Connection:
         """Call a rank, and raise unless its status is 200. The caller reads, then closes."""
         self._calling = rank
-        self._record.note_call(rank)
+        self._response.record.note_call(rank)
         headers = self._response.forwarded_headers
         reply = await self._backend.engines.call(rank, path, body, headers, content_type)
         if reply.status != 200:
@@ -167,14 +174,17 @@ class Retries:
                 and reply.status == 404
                 and not failure.report
             ):
-                message = f"This service's model does not serve {self._record.route}."
+                message = f"This service's model does not serve {self._response.record.route}."
                 raise RequestError(404, "unsupported_route", message)
             raise failure
         return reply
 
     async def fetch(self, rank: Rank, path: str, body: Sequence[bytes] = ()) -> bytes:
-        with closing(await self.call(rank, path, body)) as reply:
+        reply = await self.call(rank, path, body)
+        try:
             return await reply.read_all()
+        finally:
+            reply.close()
 
     async def call_decode(self, decode: Claim, path: str, body: Sequence[bytes]) -> Connection:
         """Call decode with a KV transfer, or any rank in its place that can pull the same KV."""
@@ -184,7 +194,7 @@ class Retries:
             except UnreachableError as error:
                 # The KV is untouched, and prefill would hold it for minutes if nobody pulled it.
                 tried = [*self._failed, decode.rank]
-                if not self._backend.balancer.move(decode, tried, self._record.model):
+                if not self._backend.balancer.move(decode, tried, self._response.record.model):
                     raise
                 self._note_failure(error)
 
@@ -195,7 +205,7 @@ class Retries:
 
     def _ranks(self, role: str) -> list[Rank]:
         ranks = self._backend.fleet.routable_ranks(role)
-        return self._backend.balancer.serving(ranks, self._record.model)
+        return self._backend.balancer.serving(ranks, self._response.record.model)
 
     def _claim_one(self, ranks: list[Rank], prefix: Prefix = NO_PREFIX) -> Claim:
         if not ranks:
@@ -207,6 +217,7 @@ class Retries:
     def _note_failure(self, error: CallError) -> float:
         """Raise unless the request may be tried again. Returns the seconds to wait before that."""
         rank, settings = self._calling, self._backend.settings
+        assert rank is not None
         log.warning("A call to %s failed: %s", rank, error)
         self._backend.metrics.engine_failures.labels(rank.role, rank.revision).inc()
         suspect(rank)
@@ -218,21 +229,23 @@ class Retries:
         if isinstance(error, UnreachableError):
             self._backend.prober.note_unreachable(rank, error)
             # No engine has seen the request, so looking for one that is alive costs no attempt.
-            if not is_repeat and self._backend.balancer.has_reachable_path(self._record.model):
+            if not is_repeat and self._backend.balancer.has_reachable_path(
+                self._response.record.model
+            ):
                 return 0
             if self._may_wait > 0:
                 return _RETRY_SECONDS if is_repeat else 0
         elif self.has_output and rank.role != "prefill":
             if self._moves >= settings.max_moves:
-                raise self._engine_failed(error, "max_moves") from None
+                raise self._engine_failed(rank, error, "max_moves") from None
             self._moves += 1
-            self._record.moves += 1
+            self._response.record.moves += 1
             self._backend.metrics.moves.inc()
             self._attempts, self._may_wait = 0, self._most_wait
             return 0
         self._attempts += 1
         if self._attempts >= settings.attempts:
-            raise self._engine_failed(error, "attempts") from None
+            raise self._engine_failed(rank, error, "attempts") from None
         return 0
 
     def _note_recompute(self) -> None:
@@ -243,7 +256,7 @@ class Retries:
                 f"under less load, add decode replicas, or raise {limit_field('max_recomputes')}."
             )
             raise RequestError(503, "kv_cache_exhausted", message) from None
-        self._record.recomputes += 1
+        self._response.record.recomputes += 1
         self._backend.metrics.recomputes.inc()
 
     async def _wait_for_change(self, seconds: float) -> None:
@@ -253,14 +266,14 @@ class Retries:
                 await self._backend.fleet.changed.wait()
         waited = time.monotonic() - began
         self._may_wait -= waited
-        self._record.queue_seconds = max(
-            self._record.queue_seconds, self._most_wait - self._may_wait
+        self._response.record.queue_seconds = max(
+            self._response.record.queue_seconds, self._most_wait - self._may_wait
         )
 
-    def _engine_failed(self, error: CallError, setting: str) -> RequestError:
+    def _engine_failed(self, rank: Rank, error: CallError, setting: str) -> RequestError:
         what = error if isinstance(error, SilenceError) else "the router's log has the cause"
         message = (
-            f"Instance {self._calling.instance[0]} failed: {what}. "
+            f"Instance {rank.instance[0]} failed: {what}. "
             f"The request has reached {limit_field(setting)}. Retry."
         )
         return RequestError(502, "engine_failed", message)

@@ -41,6 +41,8 @@ _SUSPECT_SECONDS = 5
 OnChange = Callable[[Rank], None]
 # Is told of each prompt that this router sends to a rank, with the toll of its cached prefix.
 OnPrompt = Callable[[Rank, Prefix, Toll | None], None]
+# A decode rank, and the ranks that could compute its prompt.
+_Path = tuple[Rank, list[Rank]]
 
 _by_held = attrgetter("held", "last_chosen")
 _intake_of = attrgetter("cache.intake")
@@ -55,19 +57,19 @@ class Claim:
     """A request counted against a rank, from the moment of choosing it."""
 
     def __init__(self, balancer: "Balancer", rank: Rank, owed: int, held: int) -> None:
-        self.rank, self.owed, self.held = rank, 0, 0
+        self.rank, self.owed, self.held = rank, owed, held
         self._balancer, self._is_released = balancer, False
         rank.requests += 1
-        self.weigh(owed, held)
+        rank.owed += owed
+        rank.held += held
+        balancer.on_change(rank)
 
     def weigh(self, owed: int, held: int) -> None:
         """Set the tokens that the rank has yet to compute for the request, and those it holds."""
-        if (owed, held) != (self.owed, self.held):
-            rank, more_owed, more_held = self.rank, owed - self.owed, held - self.held
-            rank.owed += more_owed
-            rank.own_owed += more_owed
-            rank.held += more_held
-            rank.own_held += more_held
+        if owed != self.owed or held != self.held:
+            rank = self.rank
+            rank.owed += owed - self.owed
+            rank.held += held - self.held
             self.owed, self.held = owed, held
             self._balancer.on_change(rank)
 
@@ -133,6 +135,7 @@ class Balancer:
         self._turns = count(1)
         # Sums over recent prompts, which give the bytes for a token.
         self._recent_bytes, self._recent_tokens = 4000.0, 1000.0
+        self._tokens_per_byte = self._recent_tokens / self._recent_bytes
         self._tolls = Tolls()
         self._prompts_since_halving = 0
 
@@ -143,13 +146,14 @@ class Balancer:
             for claim, (first, generated) in self.growing.items():
                 claim.weigh(claim.owed, first + generated())
             for rank in self._fleet.taking_prompts:
-                self._trim(rank)
+                self._trim(rank, self._cache_bytes(rank))
 
     def learn(self, prefix: Prefix, prompt_tokens: int) -> None:
         """Take an engine's count of a prompt's tokens. No odd prompt can skew the ratio far."""
         size = min(max(prefix.size, prompt_tokens), 12 * prompt_tokens)
         self._recent_bytes = 0.99 * self._recent_bytes + size
         self._recent_tokens = 0.99 * self._recent_tokens + prompt_tokens
+        self._tokens_per_byte = self._recent_tokens / self._recent_bytes
 
     def remember(self, rank: Rank, hashes: list[int], toll: Toll | None = None) -> None:
         """Note that this router, or a peer, sends a prompt to a rank."""
@@ -157,10 +161,12 @@ class Balancer:
         if toll:
             self._tolls.keep(toll, rank.last_chosen)
         # A prompt that outgrows the whole cache will be refused, and must not empty the model.
-        if rank.takes_prompts and BLOCK_ENDS[len(hashes)] <= self._cache_bytes(rank):
+        if rank.takes_prompts and BLOCK_ENDS[len(hashes)] <= (room := self._cache_bytes(rank)):
             rank.cache.add(hashes)
-            self._trim(rank)
-            self._fade_intakes()
+            self._trim(rank, room)
+            self._prompts_since_halving += 1
+            if self._prompts_since_halving >= _INTAKE_HALF_LIFE * len(self._fleet.taking_prompts):
+                self._halve_intakes()
 
     def serving(self, ranks: list[Rank], model: str | None) -> list[Rank]:
         """Those of the ranks that know the model. During a rollout only some have a new adapter."""
@@ -179,17 +185,15 @@ class Balancer:
         self, prefix: Prefix, failed: Collection[Rank], model: str | None = None
     ) -> tuple[Claim | None, Claim] | None:
         """Claim a prefill and a decode rank that pair, or a decode rank that needs no prefill."""
-        if not (decoders := _healthiest(self._decoders(failed, model), failed)):
+        found = None if failed else self._usual_path(model)
+        if not (found := found or self._safest_path(failed, model)):
             return None
-        decode = min(decoders, key=_by_held)
+        decode, takers = found
+        prompt = self._claim_for_prompt(takers, prefix)
         if decode.pairing is None:
-            return None, self._claim_for_prompt([r for r in decoders if r.pairing is None], prefix)
-        prefills = self.serving(self._fleet.pools[decode.pairing].prefill, model)
-        if self._fleet.has_mixed_weights:
-            prefills = list(filter(decode.pairs_with, prefills))
-        prefill = self._claim_for_prompt(_healthiest(prefills, failed), prefix)
+            return None, prompt
         decode.last_chosen = next(self._turns)
-        return prefill, Claim(self, decode, 0, self._held_for(prefix))
+        return prompt, Claim(self, decode, 0, self._held_for(prefix))
 
     def claim_one(
         self, ranks: list[Rank], failed: Collection[Rank], prefix: Prefix = NO_PREFIX
@@ -205,6 +209,28 @@ class Balancer:
         if others:
             decode.move_to(min(_healthiest(others, failed), key=_by_held))
         return bool(others)
+
+    def _usual_path(self, model: str | None) -> _Path | None:
+        """What `_safest_path` gives, found sooner, if nothing speaks against the first choice."""
+        fleet = self._fleet
+        if not fleet.decoders or fleet.has_mixed_weights or model in fleet.adapters:
+            return None
+        decode = min(fleet.decoders, key=_by_held)
+        pool, now = fleet.pools[decode.pairing], time.monotonic()
+        takers = pool.prefill if decode.pairing else pool.decode
+        takers = [rank for rank in takers if rank.is_reachable and rank.suspect_until <= now]
+        return (decode, takers) if takers and decode.is_healthy else None
+
+    def _safest_path(self, failed: Collection[Rank], model: str | None) -> _Path | None:
+        if not (decoders := _healthiest(self._decoders(failed, model), failed)):
+            return None
+        decode = min(decoders, key=_by_held)
+        if decode.pairing is None:
+            return decode, [rank for rank in decoders if rank.pairing is None]
+        prefills = self.serving(self._fleet.pools[decode.pairing].prefill, model)
+        if self._fleet.has_mixed_weights:
+            prefills = list(filter(decode.pairs_with, prefills))
+        return decode, _healthiest(prefills, failed)
 
     def _decoders(self, failed: Collection[Rank], model: str | None) -> list[Rank]:
         """The decode ranks of the pairings that are most likely to work."""
@@ -230,7 +256,8 @@ class Balancer:
 
     def _claim_for_prompt(self, ranks: list[Rank], prefix: Prefix) -> Claim:
         rank, cached_blocks, toll = self._cheapest(ranks, prefix)
-        tokens, cached = self._tokens(prefix.size), self._tokens(BLOCK_ENDS[cached_blocks])
+        tokens = int(prefix.size * self._tokens_per_byte)
+        cached = int(BLOCK_ENDS[cached_blocks] * self._tokens_per_byte)
         self.prompt_tokens += tokens
         self.cached_tokens += cached
         self.remember(rank, prefix.hashes, toll)
@@ -245,7 +272,7 @@ class Balancer:
         if len(ranks) == 1:
             return ranks[0], cached[0], None
         longest, works = max(cached), list(map(work_of, ranks))
-        weight = _MISS_WEIGHT * self._recent_tokens / self._recent_bytes
+        weight = _MISS_WEIGHT * self._tokens_per_byte
         savings = {blocks: weight * BLOCK_ENDS[blocks] for blocks in set(cached)}
         # A prefix that many requests share would draw them all to one rank. Once their waits
         # there, and what they push out of its cache, would pay for a copy, the next goes elsewhere.
@@ -261,7 +288,7 @@ class Balancer:
             else:
                 toll.waited += works[chosen] - min(works)
                 if self._is_crowded(ranks[chosen], ranks):
-                    toll.crowded += self._tokens(prefix.size - BLOCK_ENDS[longest])
+                    toll.crowded += int((prefix.size - BLOCK_ENDS[longest]) * self._tokens_per_byte)
         return ranks[chosen], cached[chosen], toll
 
     def _least_of(self, costs: list[float], ranks: list[Rank]) -> int:
@@ -278,23 +305,17 @@ class Balancer:
         least: int = min(map(_intake_of, ranks))
         return rank.cache.intake > _CROWDED_INTAKE * least
 
-    def _fade_intakes(self) -> None:
-        ranks = self._fleet.taking_prompts
-        self._prompts_since_halving += 1
-        if self._prompts_since_halving >= _INTAKE_HALF_LIFE * len(ranks):
-            self._prompts_since_halving = 0
-            for rank in ranks:
-                rank.cache.intake //= 2
-
-    def _tokens(self, size: int) -> int:
-        return int(size * self._recent_tokens / self._recent_bytes)
+    def _halve_intakes(self) -> None:
+        self._prompts_since_halving = 0
+        for rank in self._fleet.taking_prompts:
+            rank.cache.intake //= 2
 
     def _held_for(self, prefix: Prefix) -> int:
-        return self._tokens(prefix.size) + _DECODE_OVERHEAD
+        return int(prefix.size * self._tokens_per_byte) + _DECODE_OVERHEAD
 
     def _cache_bytes(self, rank: Rank) -> float:
         tokens = (rank.cache_tokens or _GUESSED_CACHE_TOKENS) if rank.caches_prefixes else 0
-        return tokens * self._recent_bytes / self._recent_tokens
+        return tokens / self._tokens_per_byte
 
-    def _trim(self, rank: Rank) -> None:
-        rank.cache.trim(self._cache_bytes(rank), MOST_BLOCKS // len(self._fleet.taking_prompts))
+    def _trim(self, rank: Rank, most_bytes: float) -> None:
+        rank.cache.trim(most_bytes, MOST_BLOCKS // len(self._fleet.taking_prompts))

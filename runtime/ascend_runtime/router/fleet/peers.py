@@ -83,7 +83,7 @@ class Peers:
             while True:
                 await asyncio.sleep(_REPEAT_SECONDS)
                 ranks = self._fleet.by_address.values()
-                self._changed |= {rank: None for rank in ranks if rank.own_owed or rank.own_held}
+                self._changed |= {rank: None for rank in ranks if any(rank.own_load)}
                 self._send()
                 stale = time.monotonic() - _FORGET_SECONDS
                 self.heard = {sender: at for sender, at in self.heard.items() if at > stale}
@@ -129,7 +129,7 @@ class Peers:
             self._prompts.append((rank.address, prefix.hashes, toll))
 
     def _send(self) -> None:
-        loads = [(rank.address, rank.own_owed, rank.own_held) for rank in self._changed]
+        loads = [(rank.address, *rank.own_load) for rank in self._changed]
         starts = range(0, max(len(loads), 1), _LOADS_IN_A_HINT)
         batches = [loads[start : start + _LOADS_IN_A_HINT] for start in starts]
         prompts, self._prompts, self._changed = self._prompts, [], {}
@@ -162,7 +162,10 @@ class Peers:
 
     def _set_load(self, sender: int, rank: Rank, load: _Load) -> None:
         before = self._loads.pop((sender, rank), _Load())
-        rank.owed += load.owed - before.owed
-        rank.held += load.held - before.held
+        more_owed, more_held = load.owed - before.owed, load.held - before.held
+        rank.owed += more_owed
+        rank.peers_owed += more_owed
+        rank.held += more_held
+        rank.peers_held += more_held
         if load.owed or load.held:
             self._loads[sender, rank] = load

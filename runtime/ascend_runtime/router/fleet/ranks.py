@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import time
 from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -26,7 +27,7 @@ _TRAITS = msgspec.json.Decoder(EngineTraits)
 log = logging.getLogger(__name__)
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, slots=True)
 class Rank(Endpoint):
     """One data-parallel rank: an HTTP server with its own KV cache."""
 
@@ -45,9 +46,9 @@ class Rank(Endpoint):
     # In tokens, for all routers: the prompts yet to be computed, and the requests being decoded.
     owed: int = 0
     held: int = 0
-    # This router's part of those.
-    own_owed: int = 0
-    own_held: int = 0
+    # The other routers' part of those.
+    peers_owed: int = 0
+    peers_held: int = 0
     # The size of its KV cache, and whether it keeps prefixes there, once the engine has said so.
     cache_tokens: int | None = None
     caches_prefixes: bool = True
@@ -55,6 +56,16 @@ class Rank(Endpoint):
     last_chosen: int = 0
     suspect_until: float = 0
     is_reachable: bool = True
+
+    @property
+    def own_load(self) -> tuple[int, int]:
+        """The tokens that it owes and holds for this router."""
+        return self.owed - self.peers_owed, self.held - self.peers_held
+
+    @property
+    def is_healthy(self) -> bool:
+        """Whether no call to it has failed lately."""
+        return self.is_reachable and self.suspect_until <= time.monotonic()
 
     @property
     def takes_prompts(self) -> bool:
@@ -125,10 +136,11 @@ class Fleet:
         self.changed = asyncio.Event()
         # Each is called with all of the service's pods, after every update.
         self.listeners: list[Callable[[dict[str, Object]], None]] = []
-        # These three hold the routable ranks.
+        # These four hold the routable ranks.
         self.pools: dict[str | None, Pool] = {}
         self.by_address: dict[str, Rank] = {}
         self.taking_prompts: list[Rank] = []
+        self.decoders: list[Rank] = []
         self._routable: set[InstanceKey] = set()
         # A rank outlives its routability here for as long as it has requests.
         self._ranks: dict[tuple[object, ...], Rank] = {}
@@ -162,8 +174,9 @@ class Fleet:
         self.pools, self._routable, self.synced = dict(pools), routable, True
         self.by_address = {rank.address: rank for rank in ranks}
         self.taking_prompts = [rank for rank in ranks if rank.takes_prompts]
+        self.decoders = self.routable_ranks("decode")
         self.may_use_prefill = set(pools) != {None}
-        described = filter(None, (rank.traits for rank in self.routable_ranks("decode")))
+        described = filter(None, (rank.traits for rank in self.decoders))
         self.adapters = frozenset(name for traits in described for name in traits.adapters)
         self._compare_weights()
         for listener in self.listeners:

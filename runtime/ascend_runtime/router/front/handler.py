@@ -18,6 +18,7 @@ from ascend_runtime.router.dispatch.response import Response
 from ascend_runtime.router.dispatch.retries import Backend
 from ascend_runtime.router.front.keys import ApiKeys
 from ascend_runtime.router.front.media.inlining import MediaInliner
+from ascend_runtime.router.front.media.parts import references
 from ascend_runtime.router.front.queue import Capacity, Reservation
 from ascend_runtime.router.protocol import gateway_headers
 from ascend_runtime.router.protocol.forms import parse_form
@@ -56,8 +57,10 @@ class RequestHandler:
             return request.respond(200, b"", b"")
         route, metrics = ROUTES.get(request.path), self._backend.metrics
         record = Record(route.path if route else None, tracing.request_id_of(request.headers))
-        response = Response(request, route.dialect() if route else Dialect(), record, metrics)
-        response.add_header("X-Request-Id", record.request_id)
+        id_line = b"X-Request-Id: %b\r\n" % record.request_id.encode()
+        response = Response(
+            request, route.dialect() if route else Dialect(), record, metrics, id_line
+        )
         self.running.tasks.add(task := asyncio.current_task())
         try:
             response.forwarded_headers = tracing.lines_to_forward(
@@ -83,7 +86,6 @@ class RequestHandler:
             )
         finally:
             self.running.tasks.remove(task)
-            response.leave_queue()
             self._access.add(record)
 
     async def _answer(self, route: Route | None, response: Response) -> None:
@@ -91,7 +93,7 @@ class RequestHandler:
         if route is None or route.method != request.method:
             status, code = (405, "method_not_allowed") if route else (404, "unknown_route")
             raise RequestError(status, code, f"This service answers only {LISTING}.")
-        self._keys.check(request.headers)
+        is_gateway = self._keys.check(request.headers)
         waking = self._backend.waking
         if route.method == b"GET":
             if waking.is_asleep:
@@ -100,7 +102,6 @@ class RequestHandler:
         load = self._backend.load
         load.begin_request()
         if needs_model := route.kind is not RouteKind.ANY_RANK:
-            is_gateway = self._keys.may_be_gateway(request.headers)
             load.add_arrivals(gateway_headers.arrivals_in(request.headers) if is_gateway else 1)
         try:
             await self._run(route, response)
@@ -117,29 +118,33 @@ class RequestHandler:
     async def _run(self, route: Route, response: Response) -> None:
         request = response.request
         declared_bytes = declared_size(request.headers)
-        self._check_size(declared_bytes)
-        reservation = self._capacity.arrive(declared_bytes)
-        response.count_answer = partial(self._capacity.count_answer, reservation)
+        self._check_size(declared_bytes or len(request.body))
+        held = self._capacity.arrive(declared_bytes)
+        response.count_answer = partial(self._capacity.count_answer, held)
         if route.kind is not RouteKind.ANY_RANK:
             response.enter_queue()
         try:
-            await self._read_body(request, reservation, declared_bytes)
-            await self._capacity.start(reservation)
-            response.record.queue_seconds = reservation.waited_seconds
+            if not (request.complete and self._capacity.start_at_once(held, len(request.body))):
+                await self._read_body(request, held, declared_bytes)
+                await self._capacity.start(held)
+                response.record.queue_seconds = held.waited_seconds
             if len(request.body) >= LARGE_BYTES:
                 await self._bulk.wait()
-            await self._dispatch(route, response, reservation)
-            response.leave_queue()
-            await request.client.catch_up()
+            await self._dispatch(route, response, held)
+            if request.client.is_behind:
+                response.leave_queue()
+                await request.client.catch_up()
         finally:
-            self._capacity.leave(reservation)
+            response.leave_queue()
+            self._capacity.leave(held)
 
     async def _dispatch(self, route: Route, response: Response, held: Reservation) -> None:
         """No variable here keeps the parsed body, which is larger than the one that was sent."""
         backend, request, path = self._backend, response.request, route.engine_path or route.path
-        take_json = partial(self._take_json, path, response, held)
         if route.kind is RouteKind.GENERATION:
-            inference = inference_of(path, await take_json(), self._settings.max_choices)
+            inference = inference_of(
+                path, await self._take_json(path, response, held), self._settings.max_choices
+            )
             await generate(backend, response, inference)
         elif route.kind is RouteKind.AUDIO:
             form = await parse_form(request.headers.get(b"content-type", b""), request.body)
@@ -147,7 +152,11 @@ class RequestHandler:
             call = OneRankCall(backend, response, path, form.pieces, form.content_type)
             await call.run("audio", generates=True)
         else:
-            body = [to_json(await take_json())] if route.method == b"POST" else []
+            body = (
+                [to_json(await self._take_json(path, response, held))]
+                if route.method == b"POST"
+                else []
+            )
             computes = "pooling" if route.kind is RouteKind.POOLING else None
             await OneRankCall(backend, response, path, body).run(computes)
 
@@ -158,7 +167,8 @@ class RequestHandler:
             response.record.model = model
         refuse_transfer_fields(body)
         body = response.dialect.request(body)
-        await self._media.inline(path, body, partial(self._capacity.count_media, held))
+        if media := references(path, body):
+            await self._media.inline(media, partial(self._capacity.count_media, held))
         return body
 
     async def _read_body(self, request: Request, reservation: Reservation, declared: int) -> None:

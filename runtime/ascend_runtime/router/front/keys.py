@@ -58,19 +58,20 @@ class ApiKeys:
         self._digests: set[bytes] = set()
         self._read()
 
-    def may_be_gateway(self, headers: dict[bytes, bytes]) -> bool:
-        """A service without keys cannot tell a gateway from its other callers."""
-        return not self._required or self._gateways.accepts(headers.get(b"authorization", b""))
+    def check(self, headers: dict[bytes, bytes]) -> bool:
+        """Raise without a valid key, or say whether the caller may be a gateway.
 
-    def check(self, headers: dict[bytes, bytes]) -> None:
-        if self.may_be_gateway(headers):
-            return
+        A service without keys cannot tell a gateway from its other callers.
+        """
+        if not self._required or self._gateways.accepts(headers.get(b"authorization", b"")):
+            return True
         if self._digests.isdisjoint(offered_digests(headers)):
             message = (
                 "Send one of this service's API keys, in the header "
                 "`Authorization: Bearer <key>` or `x-api-key: <key>`."
             )
             raise RequestError(401, "invalid_api_key", message)
+        return False
 
     async def follow_file(self) -> NoReturn:
         """Take up each change of the file. While it cannot be read, the last keys stay valid."""

@@ -74,6 +74,16 @@ class Capacity:
                 raise self._no_room_for_body(declared_bytes)
         return Reservation(next(self._arrivals))
 
+    def start_at_once(self, held: Reservation, body_bytes: int) -> bool:
+        """Give a whole body its room and its turn, unless any request would have to wait."""
+        is_full = self.queued or self._running >= self._settings.max_requests
+        if is_full or self.body_bytes + body_bytes > self._most_bytes:
+            return False
+        self.body_bytes += body_bytes
+        self._running += 1
+        held.body_bytes, held.is_running = body_bytes, True
+        return True
+
     async def make_room(self, held: Reservation, most_bytes: int, received: int) -> int:
         """Count the bytes of a body that has at most `most_bytes`. Returns how far it may grow."""
         if received < held.body_bytes <= most_bytes:
@@ -123,12 +133,13 @@ class Capacity:
             raise self._too_many_bytes("answer")
 
     def leave(self, held: Reservation) -> None:
-        self.queued.discard(held)
         if held.is_running:
             self._running -= 1
         self.answer_bytes -= held.answer_bytes
-        self._resize(held, 0)
-        self._grant()
+        self.body_bytes -= held.body_bytes
+        if self.queued:
+            self.queued.discard(held)
+            self._grant()
 
     async def _wait(self, held: Reservation, line: list[Reservation]) -> bool:
         """Wait in a line for what is left of `queueSeconds`, and say whether that sufficed."""

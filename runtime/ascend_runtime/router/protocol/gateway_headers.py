@@ -21,5 +21,5 @@ def line(name: bytes, value: int = 1) -> bytes:
 
 def arrivals_in(headers: dict[bytes, bytes]) -> int:
     """How many requests a call stands for. Without a valid count, that is the call itself."""
-    given = headers.get(ARRIVALS, b"")
-    return int(given) if given.isdigit() and len(given) <= len(str(MOST_ARRIVALS)) else 1
+    given = headers.get(ARRIVALS)
+    return int(given) if given and given.isdigit() and len(given) <= len(str(MOST_ARRIVALS)) else 1

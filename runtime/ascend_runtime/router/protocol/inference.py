@@ -43,14 +43,15 @@ class Inference(msgspec.Struct):
     # Each prompt as JSON, if there are several. They are then not in `serialised`.
     prompts: list[bytes]
     choices: int
-    wants_usage: bool
-    has_embeds: bool
-    scores_prompt: bool
-    # Whether a stream of one choice can go on from its token ids, or must be generated again.
-    continuable: bool
     # Of the first prompt, if there are several.
     prefix: Prefix
     prefix_seed: int
+    has_embeds: bool = False
+    scores_prompt: bool = False
+    # Whether a stream ends with its usage.
+    wants_usage: bool = False
+    # Whether a stream of one choice can go on from its token ids, or must be generated again.
+    continuable: bool = False
     # Replaces a chat's messages; vLLM takes it only inside `kv_transfer_params`.
     chat_token_ids: orjson.Fragment | None = None
 

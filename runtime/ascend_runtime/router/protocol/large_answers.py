@@ -63,7 +63,10 @@ def pieces(answer: Object) -> list[bytes | memoryview]:
         unread.append(memoryview(part))
         return orjson.Fragment(_GAP)
 
-    first, *others = orjson.dumps(answer, default=leave_gap).split(_GAP)
+    whole = orjson.dumps(answer, leave_gap)
+    if not unread:
+        return [whole]
+    first, *others = whole.split(_GAP)
     found: list[bytes | memoryview] = [first]
     for pair in zip(unread, others, strict=True):
         found += pair

@@ -5,9 +5,9 @@ The router has no tokenizer, so it works on the bytes of the prompt's JSON.
 
 from bisect import bisect_right
 from itertools import pairwise
-from typing import NamedTuple
 from zlib import crc32
 
+import msgspec
 import orjson
 
 from ascend_runtime.kube import Object
@@ -32,7 +32,7 @@ BLOCK_SIZES = [end - start for start, end in pairwise(BLOCK_ENDS)]
 _BLOCKS = [slice(*bounds) for bounds in pairwise(BLOCK_ENDS)]
 
 
-class Prefix(NamedTuple):
+class Prefix(msgspec.Struct, frozen=True):
     """A prompt's size in bytes, and a hash for each of its whole blocks with all before it."""
 
     size: int
@@ -44,7 +44,8 @@ NO_PREFIX = Prefix(0, [])
 
 def seed_of(body: Object) -> int:
     """Engines keep the caches of different adapters and salts apart."""
-    return crc32(to_json([body.get("model"), body.get("cache_salt")]))
+    seed = crc32((body.get("model") or "").encode())
+    return crc32(to_json(salt), seed) if (salt := body.get("cache_salt")) else seed
 
 
 def prefix_of(text: bytes, seed: int = 0) -> Prefix:

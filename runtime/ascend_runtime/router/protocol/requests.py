@@ -14,6 +14,7 @@ _LONG_STRING = 256
 # These make an engine connect to an address of the sender's choice.
 _TRANSFER_FIELDS = ("kv_transfer_params", "ec_transfer_params")
 _HOLD_TRANSFERS = frozenset({*_TRANSFER_FIELDS, "vllm_xargs"})
+_TEXT = frozenset({"text"})
 _SMALL_TYPES = frozenset({bool, int, float, type(None)})
 # vLLM coerces "2" or "yes", so the router would otherwise read these differently from the engine.
 _FIELD_TYPES: dict[str, tuple[type, str]] = {
@@ -79,13 +80,13 @@ def inference_of(path: str, body: Object, max_choices: int) -> Inference:
     """Check a body. Engines get only what is serialised from it, so no duplicate key slips by."""
     _check_types(body)
     refuse_transfer_fields(body)
-    refuse_reserved_stop(body.get("stop"), "stop")
-    batch = _batch_of(body) if path == COMPLETIONS else []
-    embeds = body.get("prompt_embeds") if path == COMPLETIONS else None
-    prompts = (len(batch) or bool(body.get("prompt"))) + (
-        len(embeds) if isinstance(embeds, list) else bool(embeds)
-    )
-    choices = max(prompts if path == COMPLETIONS else 1, 1) * (body.get("n") or 1)
+    if stop := body.get("stop"):
+        refuse_reserved_stop(stop, "stop")
+    batch, embeds, choices = [], None, body.get("n") or 1
+    if path == COMPLETIONS:
+        batch, embeds = _batch_of(body), body.get("prompt_embeds")
+        prompts = len(batch) or bool(body.get("prompt"))
+        choices *= max(prompts + (len(embeds) if isinstance(embeds, list) else bool(embeds)), 1)
     _check_sampling(body, choices, max_choices)
     fields, serialised = {}, {}
     for name, value in body.items():
@@ -96,28 +97,25 @@ def inference_of(path: str, body: Object, max_choices: int) -> Inference:
     parts = _part_types(body.get("messages") or ())
     # A chat's `top_logprobs` is 0 by default, so its `echo` always asks for prompt logprobs.
     echoes_logprobs = body.get("echo") and (path == CHAT or _wants_logprobs(body))
-    each_prompt = [to_json(prompt) for prompt in batch]
+    each_prompt = list(map(to_json, batch))
+    is_text = parts <= _TEXT
     if path != CHAT:
         text = each_prompt[0] if batch else serialised.get("prompt", b"")
     else:
-        chat = without_media(body["messages"]) if parts - {"text"} else serialised.get("messages")
+        chat = serialised.get("messages", b"") if is_text else without_media(body["messages"])
         # Templates put the tools before the conversation.
-        text = serialised.get("tools", b"") + (chat or b"")
+        text = serialised.get("tools", b"") + chat
     seed = seed_of(body)
-    return Inference(
-        path,
-        fields,
-        serialised,
-        prompts=each_prompt,
-        choices=choices,
-        wants_usage=bool((body.get("stream_options") or {}).get("include_usage")),
-        has_embeds=bool(embeds) or "prompt_embeds" in parts,
-        scores_prompt=body.get("prompt_logprobs") is not None or bool(echoes_logprobs),
-        # Token ids cannot stand in for an image or a sound.
-        continuable=parts <= {"text"} and _is_continuable(body),
-        prefix=prefix_of(text, seed),
-        prefix_seed=seed,
+    inference = Inference(
+        path, fields, serialised, each_prompt, choices, prefix_of(text, seed), seed
     )
+    inference.has_embeds = bool(embeds) or "prompt_embeds" in parts
+    inference.scores_prompt = body.get("prompt_logprobs") is not None or bool(echoes_logprobs)
+    if body.get("stream"):
+        inference.wants_usage = bool((body.get("stream_options") or {}).get("include_usage"))
+        # Token ids cannot stand in for an image or a sound.
+        inference.continuable = is_text and _is_continuable(body)
+    return inference
 
 
 def _is_bulky(name: str, text: str) -> bool:

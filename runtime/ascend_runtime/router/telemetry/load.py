@@ -59,14 +59,16 @@ class LoadMeter:
         self._last_arrival = 0.0
         self._sizes: deque[int] = deque(maxlen=_KEPT_SIZES)
         self._busy: deque[tuple[str, float, float]] = deque(maxlen=_KEPT_PERIODS)
-        self._arrived = asyncio.Event()
+        # It is there only while the scaler waits for a request.
+        self._arrived: asyncio.Event | None = None
 
     def begin_request(self) -> None:
         self._requests += 1
         self._in_flight += 1
         self._last_arrival = time.time()
-        self._arrived.set()
-        self._arrived.clear()
+        if self._arrived is not None:
+            self._arrived.set()
+            self._arrived = None
 
     def end_request(self) -> None:
         self._in_flight -= 1
@@ -95,6 +97,7 @@ class LoadMeter:
     async def wait_for_request(self, requests: int, seconds: float) -> None:
         """Return once more than `requests` have come, or after `seconds`."""
         if self._requests == requests:
+            self._arrived = self._arrived or asyncio.Event()
             with suppress(TimeoutError):
                 await asyncio.wait_for(self._arrived.wait(), min(seconds, LONGEST_WAIT_SECONDS))
 
@@ -102,7 +105,7 @@ class LoadMeter:
         """The state now, with the busy periods that ended after `since`."""
         decoders, work = self._fleet.routable_ranks("decode"), Counter[str]()
         for rank in self._fleet.by_address.values():
-            work[rank.instance[0]] += rank.own_owed + rank.own_held
+            work[rank.instance[0]] += sum(rank.own_load)
         return LoadReport(
             now=time.time(),
             totals=self._totals,

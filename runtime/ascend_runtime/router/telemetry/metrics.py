@@ -106,9 +106,8 @@ class Metrics:
             ["revision"],
             buckets=_PER_TOKEN_BUCKETS,
         )
-        self._requests = counter(
-            "requests", "Finished requests, by outcome.", ["code", *_REVISIONS]
-        )
+        requests = counter("requests", "Finished requests, by outcome.", ["code", *_REVISIONS])
+        self._requests = lru_cache(requests.labels)
         self.engine_failures = counter(
             "engine_failures", "Failed calls to engines.", ["role", "revision"]
         )
@@ -125,7 +124,7 @@ class Metrics:
 
     def count(self, record: Record) -> None:
         """Count a request that has ended."""
-        self._requests.labels(record.status, record.revision, record.prefill_revision).inc()
+        self._requests(record.status, record.revision, record.prefill_revision).inc()
         if record.first_token and record.streamed_choices:
             tokens = (record.usage.get("completion_tokens") or 0) // record.streamed_choices
             if tokens > 1:

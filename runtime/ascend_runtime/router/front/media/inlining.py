@@ -6,9 +6,8 @@ from collections import defaultdict
 from collections.abc import Callable
 
 from ascend_runtime.http.errors import RequestError
-from ascend_runtime.kube import Object
 from ascend_runtime.router.front.media.download import Downloader
-from ascend_runtime.router.front.media.parts import Reference, references
+from ascend_runtime.router.front.media.parts import Reference
 from ascend_runtime.router.settings import Settings, limit_field
 
 # vLLM takes 999 items of one kind in a prompt.
@@ -22,10 +21,8 @@ class MediaInliner:
     def __init__(self, settings: Settings, downloader: Downloader) -> None:
         self._settings, self._downloader = settings, downloader
 
-    async def inline(self, path: str, body: Object, reserve: Callable[[int], None]) -> None:
-        """Change `body` in place. `reserve` gets the bytes that it grows by, and may refuse."""
-        if not (found := references(path, body)):
-            return
+    async def inline(self, found: list[Reference], reserve: Callable[[int], None]) -> None:
+        """Change their body in place. `reserve` gets the bytes that it grows by, and may refuse."""
         if len(found) > _MOST_URLS:
             message = f"The request names over {_MOST_URLS} media URLs. Split it."
             raise RequestError(413, "media_too_large", message)

@@ -11,6 +11,7 @@ _KINDS = {"image_url": "image", "audio_url": "audio", "video_url": "video"}
 _NEVER_FETCHED = re.compile(r"(?!http)[a-z][a-z0-9+.-]{0,31}:", re.IGNORECASE | re.ASCII)
 # A batch of conversations is a list of lists of messages.
 _MOST_LISTS = 2
+_CONTAINERS = frozenset({dict, list})
 
 
 class Reference(NamedTuple):
@@ -25,7 +26,7 @@ class Reference(NamedTuple):
 def content_parts(body: Object) -> list[Object]:
     """Messages, documents to score and inputs to embed all keep their parts in `content`."""
     found: list[Object] = []
-    values = list(body.values())
+    values = [value for value in body.values() if type(value) in _CONTAINERS]
     for _ in range(_MOST_LISTS + 1):
         outer, values = values, []
         for value in outer:
@@ -38,10 +39,10 @@ def content_parts(body: Object) -> list[Object]:
     return found
 
 
-def _places(path: str, body: Object) -> Iterator[tuple[str, Any, str | int]]:
+def _places(path: str, body: Object, parts: list[Object]) -> Iterator[tuple[str, Any, str | int]]:
     if path == "/v2/embed" and isinstance(images := body.get("images"), list):
         yield from (("image", images, index) for index in range(len(images)))
-    for part in content_parts(body):
+    for part in parts:
         # vLLM also takes a part without a type, or with a type that its fields belie.
         for field in _KINDS.keys() & part.keys():
             if not isinstance(part[field], dict):
@@ -52,8 +53,11 @@ def _places(path: str, body: Object) -> Iterator[tuple[str, Any, str | int]]:
 
 def references(path: str, body: Object) -> list[Reference]:
     """Every URL that an engine might fetch."""
+    parts = content_parts(body)
+    if not parts and "images" not in body:
+        return []
     return [
         Reference(url, kind, holder, key)
-        for kind, holder, key in _places(path, body)
+        for kind, holder, key in _places(path, body, parts)
         if (url := holder[key]) and isinstance(url, str) and not _NEVER_FETCHED.match(url)
     ]
