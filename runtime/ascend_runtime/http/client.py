@@ -1,6 +1,8 @@
 """HTTP calls to servers, on pooled connections."""
 
 import asyncio
+import errno
+import os
 import socket
 import time
 from collections.abc import Callable, Sequence
@@ -15,6 +17,7 @@ JSON = b"application/json"
 
 # The kernel keeps these times, so a busy caller's own delays never count against a server.
 _CONNECT_MILLISECONDS, _LOST_NODE_MILLISECONDS = 5_000, 25_000
+_NONBLOCKING_STREAM = socket.SOCK_STREAM | socket.SOCK_NONBLOCK
 _SOCKET_OPTIONS = (
     (socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1),
     (socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, 10),
@@ -47,6 +50,20 @@ class Endpoint:
                 return connection
             connection.abort()
         return None
+
+
+async def _connect(plug: socket.socket, address: tuple[str, int]) -> None:
+    """uvloop's `sock_connect` looks up even an IP address in a thread, behind any slow name."""
+    if (code := plug.connect_ex(address)) == errno.EINPROGRESS:
+        loop, has_ended = asyncio.get_running_loop(), asyncio.Event()
+        loop.add_writer(plug.fileno(), has_ended.set)
+        try:
+            await has_ended.wait()
+        finally:
+            loop.remove_writer(plug.fileno())
+        code = plug.getsockopt(socket.SOL_SOCKET, socket.SO_ERROR)
+    if code:
+        raise OSError(code, os.strerror(code))
 
 
 class HttpClient:
@@ -100,12 +117,12 @@ class HttpClient:
     async def connect(self, endpoint: Endpoint) -> Connection:
         """Open a new connection, which is in no pool."""
         loop = asyncio.get_running_loop()
-        plug = socket.socket(socket.AF_INET6 if ":" in endpoint.host else socket.AF_INET)
+        family = socket.AF_INET6 if ":" in endpoint.host else socket.AF_INET
+        plug = socket.socket(family, _NONBLOCKING_STREAM)
         try:
-            plug.setblocking(False)
             for option in _SOCKET_OPTIONS:
                 plug.setsockopt(*option)
-            await loop.sock_connect(plug, (endpoint.host, endpoint.port))
+            await _connect(plug, (endpoint.host, endpoint.port))
             plug.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, _LOST_NODE_MILLISECONDS)
             _, connection = await loop.create_connection(
                 lambda: Connection(endpoint.idle, self._bulk), sock=plug

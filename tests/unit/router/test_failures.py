@@ -5,6 +5,7 @@ import json
 
 import pytest
 
+from ascend_runtime.http import client
 from tests.support.router_pods import free_ports, pod
 from tests.support.router_rig import (
     CHAT,
@@ -143,8 +144,7 @@ async def test_a_lost_node_costs_one_wait_until_it_is_back(rig, clock, monkeypat
     await rig.start()
     ports = enumerate([lost.port, *free_ports(7)], start=1)
     pods = [pod(f"decode-{n}", [port], None, node="lost") for n, port in ports]
-    loop = asyncio.get_running_loop()
-    connect, is_lost = loop.sock_connect, True
+    connect, is_lost = client._connect, True
 
     async def time_out(plug, address):
         if is_lost and address[1] not in (alive.port, rig.port, rig.admin_port):
@@ -154,7 +154,7 @@ async def test_a_lost_node_costs_one_wait_until_it_is_back(rig, clock, monkeypat
     async def is_used_again():
         return (await rig.post()).status == 200 and lost.bodies
 
-    monkeypatch.setattr(loop, "sock_connect", time_out)
+    monkeypatch.setattr(client, "_connect", time_out)
     rig.set_pods(*pods, pod("decode-0", [alive.port], None, node="alive"))
     for _ in range(3):
         assert (await rig.post()).status == 200
@@ -187,15 +187,14 @@ async def test_a_busy_router_does_not_blame_its_own_delay_on_an_engine(rig, cloc
     assert (await rig.post()).status == 200
     # The idle connections are then too old to be used.
     await clock.skip(5)
-    loop = asyncio.get_running_loop()
-    connect = loop.sock_connect
+    connect = client._connect
 
     async def connect_while_the_router_stands_still(plug, address):
         if address[1] == decode.port:
             await clock.skip(30)
         await connect(plug, address)
 
-    monkeypatch.setattr(loop, "sock_connect", connect_while_the_router_stands_still)
+    monkeypatch.setattr(client, "_connect", connect_while_the_router_stands_still)
     assert (await rig.post()).status == 200
     assert clock.skipped >= 35
 
