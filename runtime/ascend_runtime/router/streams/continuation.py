@@ -28,20 +28,30 @@ class _PromptIds:
     """The prompt's token ids as an engine echoes them. They can be megabytes, and stay unparsed."""
 
     def __init__(self) -> None:
-        self.count = 1
-        self.checksum = 0
-        self.text: bytes | None = b""
         self.complete = False
+        # The latest ids. Of those before them, only the commas' count and a checksum are kept.
+        self._latest = b""
+        self._commas = self._checksum = 0
+
+    @property
+    def count(self) -> int:
+        return self._commas + self._latest.count(b",") + 1
+
+    @property
+    def text(self) -> bytes | None:
+        """All of the ids, unless they were too many to keep."""
+        return None if self._commas else self._latest
 
     def add(self, part: bytes) -> None:
-        part = part.replace(b" ", b"")
-        self.count += part.count(b",")
-        self.checksum = zlib.crc32(part, self.checksum)
-        if self.text is not None:
-            self.text = self.text + part if len(self.text) + len(part) <= _KEPT_BYTES else None
+        self._latest += part
+        if len(self._latest) > _KEPT_BYTES:
+            self._commas, self._checksum, self._latest = self.count - 1, self._sum(), b""
 
     def equals(self, json_array: bytes) -> bool:
-        return self.complete and self.checksum == zlib.crc32(memoryview(json_array)[1:-1])
+        return self.complete and self._sum() == zlib.crc32(memoryview(json_array)[1:-1])
+
+    def _sum(self) -> int:
+        return zlib.crc32(self._latest.replace(b" ", b""), self._checksum)
 
 
 class Continuation(Transcript):
