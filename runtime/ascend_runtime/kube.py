@@ -1,7 +1,6 @@
 """The Kubernetes API as plain dicts, on the official client's credentials and transport."""
 
 import asyncio
-import json
 import logging
 import os
 import re
@@ -64,7 +63,7 @@ def path_of(api_version: str, kind: str, namespace: str | None = None, name: str
 
 def _as_yaml(body: Object) -> bytes:
     """JSON that YAML reads alike. The client's own has surrogate pairs, which YAML refuses."""
-    text = json.dumps(body, ensure_ascii=False)
+    text = orjson.dumps(body).decode()
     return _NOT_FOR_YAML.sub(lambda found: f"\\u{ord(found[0]):04x}", text).encode()
 
 

@@ -191,12 +191,14 @@ async def _judge(
         # Unlike a hub's commit, a folder may have been corrected since it was read.
         elif found.accepted or facts.commit or review(name, raw_spec, site, None, running).errors:
             return found, None
-    else:
+    # A spec whose inspection is under way has passed the rules that need no facts.
+    elif not (spec and pool_of(spec, site) and service.is_inspecting):
         found = review(name, raw_spec, site, None)
         if found.errors:
             return found, None
-    assert found.spec is not None
-    inspected = await _inspect(service, found.spec, site, writer)
+        spec = found.spec
+    assert spec is not None
+    inspected = await _inspect(service, spec, site, writer)
     if isinstance(inspected, Outcome):
         return inspected
     facts, pod = inspected

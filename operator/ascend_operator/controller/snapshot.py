@@ -80,6 +80,11 @@ class ServiceSnapshot:
         return self.verdicts.get("Accepted", Verdict("Unknown", ""))
 
     @property
+    def is_inspecting(self) -> bool:
+        """Whether status says that the latest spec's model is being read."""
+        return self.is_observed and self.accepted.reason == "Inspecting"
+
+    @property
     def engine_pods(self) -> list[Pod]:
         """The pods of its instances."""
         return [pod for pod in self.pods if pod.instance]

@@ -39,7 +39,8 @@ class FencedApi:
     ) -> Object:
         self._before_writing()
         self.writes += 1
-        query["fieldManager"] = managed_fields.MANAGER
+        # Nothing reads the server's warnings, and to find them it parses an apply twice.
+        query |= {"fieldManager": managed_fields.MANAGER, "fieldValidation": "Ignore"}
         return await self.kube.call(method, path, body, *content_type, **query)
 
     async def delete(self, address: Address, uid: str, grace: int | None) -> None:

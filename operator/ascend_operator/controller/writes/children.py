@@ -1,5 +1,7 @@
 """Creates, changes and deletes what a service owns."""
 
+import hashlib
+
 import orjson
 
 from ascend_operator.api.base import ROLE_KIND, Object
@@ -8,7 +10,6 @@ from ascend_operator.controller.cache import Child
 from ascend_operator.controller.kinds import KINDS, REVISION_KIND
 from ascend_operator.controller.writes.api import FencedApi, address_of, path_at
 from ascend_operator.controller.writes.ownership import Ownership
-from ascend_operator.plan import names
 from ascend_operator.render.objects import Owner
 from ascend_runtime.kube import APPLY_PATCH, MERGE_PATCH, ApiError, path_of
 
@@ -16,9 +17,14 @@ from ascend_runtime.kube import APPLY_PATCH, MERGE_PATCH, ApiError, path_of
 _ONLY_IF_ABSENT = {"resourceVersion": "1"}
 
 
+def _digest(item: Object) -> str:
+    """Every reconciliation takes this of every object, for which `names.digest` is too slow."""
+    return hashlib.sha256(orjson.dumps(item, option=orjson.OPT_SORT_KEYS)).hexdigest()[:10]
+
+
 def is_as_applied(item: Object, known: Child | None) -> bool:
     """Whether this very object was the last to be applied, and nobody has changed its fields."""
-    if known is None or known.fields is None or known.applied != names.digest(item):
+    if known is None or known.fields is None or known.applied != _digest(item):
         return False
     return managed_fields.cover(orjson.loads(known.fields), item)
 
@@ -67,7 +73,7 @@ class ChildWriter:
 
     async def apply(self, owner: Owner, item: Object, known: Child | None) -> None:
         """Make our fields of an object as rendered, by server-side apply. Others' are kept."""
-        address, digest = address_of(item), names.digest(item)
+        address, digest = address_of(item), _digest(item)
         if not self._api.cache.begin_write(address, digest):
             return
         annotations = item["metadata"].get("annotations", {}) | {managed_fields.APPLIED: digest}
@@ -110,7 +116,7 @@ class ChildWriter:
     async def annotate(self, owner: Owner, pod: str, annotations: Object) -> None:
         """Set annotations of a pod, which does not restart it."""
         address = "Pod", owner.namespace, pod
-        if self._api.cache.begin_write(address, names.digest(annotations)):
+        if self._api.cache.begin_write(address, _digest(annotations)):
             with self._api.attempt(address):
                 change = {"metadata": {"annotations": annotations}}
                 await self._api.write("PATCH", path_at(address), change, MERGE_PATCH)
@@ -131,7 +137,7 @@ class ChildWriter:
     async def patch_role(self, owner: Owner, name: str, part: str, values: Object) -> bool:
         """Set the spec or the status of an AscendInferenceRole. False if that was just done."""
         address = ROLE_KIND, owner.namespace, name
-        if is_new := self._api.cache.begin_write(address, names.digest(values)):
+        if is_new := self._api.cache.begin_write(address, _digest(values)):
             path = path_at(address) + ("/status" if part == "status" else "")
             with self._api.attempt(address):
                 await self._api.write("PATCH", path, {part: values}, MERGE_PATCH)
