@@ -11,8 +11,8 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Final
 
-from . import pool_keys
 from .middleware import Application, Message, Receive, Send
+from .pool_keys import Digests
 
 # The folders of the engine's weights, as JSON: {"pvc": [...], "hostpath": [...]}.
 FOLDERS_VARIABLE: Final = "AIS_PAIRED_WEIGHTS"
@@ -34,7 +34,7 @@ def _loaded_files(folders: list[str]) -> list[Path]:
     return found
 
 
-def variables_for_engine(variables: Mapping[str, str]) -> dict[str, str]:
+def variables_for_engine(variables: Mapping[str, str], digests: Digests) -> dict[str, str]:
     """Take the fingerprint, if the operator asks for one, before the engine reads the weights."""
     if FOLDERS_VARIABLE not in variables:
         return {}
@@ -43,7 +43,7 @@ def variables_for_engine(variables: Mapping[str, str]) -> dict[str, str]:
     shared = ((str(path), path.stat()) for path in _loaded_files(folders["pvc"]))
     stamps = [(name, status.st_size, int(status.st_mtime)) for name, status in shared]
     # Each node has its own copy of a host path, with its own times.
-    entries = [stamps, pool_keys.digests(_loaded_files(folders["hostpath"]))]
+    entries = [stamps, digests.of(_loaded_files(folders["hostpath"]))]
     return {_VARIABLE: hashlib.sha256(json.dumps(entries).encode()).hexdigest()}
 
 

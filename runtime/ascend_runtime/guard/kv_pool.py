@@ -23,7 +23,10 @@ _SCRATCH = "/dev/shm"
 
 @contextlib.contextmanager
 def joining(
-    variables: Mapping[str, str], have_joined: Callable[[], bool], with_cann: Sequence[str] = ()
+    variables: Mapping[str, str],
+    digests: pool_keys.Digests,
+    have_joined: Callable[[], bool],
+    with_cann: Sequence[str] = (),
 ) -> Iterator[dict[str, str]]:
     """Yield the variables that the engines get in place of the pod's.
 
@@ -34,7 +37,7 @@ def joining(
         return
     seed = variables[SEED_VARIABLE]
     if folders := json.loads(variables[WEIGHTS_VARIABLE]):
-        seed = pool_keys.seed(seed, folders)
+        seed = pool_keys.seed(seed, folders, digests)
     copy = Path(tempfile.mkdtemp(prefix="kv-pool-", dir=_SCRATCH), "mooncake.json")
     watch = MasterWatch(Path(variables[CONFIG_VARIABLE]), copy, with_cann)
     watch.start(have_joined)

@@ -35,17 +35,27 @@ def _files(folder: Path) -> list[Path]:
     return sorted(filter(Path.is_file, found))
 
 
-def digests(files: list[Path]) -> list[tuple[str, str]]:
-    """Each file's path, and a hash of all its bytes."""
-    try:
-        with ThreadPoolExecutor(_FILES_AT_ONCE) as readers:
-            return list(readers.map(_entry, files))
-    except OSError as error:
-        raise UnreadableWeightsError(f"Cannot read {error.filename}: {error.strerror}.") from None
+class Digests:
+    """Hashes of files' bytes, for one start of a pod. No file is read twice."""
+
+    def __init__(self) -> None:
+        self._known: dict[Path, tuple[str, str]] = {}
+
+    def of(self, files: list[Path]) -> list[tuple[str, str]]:
+        """Each file's path, and its hash."""
+        unread = [path for path in files if path not in self._known]
+        try:
+            with ThreadPoolExecutor(_FILES_AT_ONCE) as readers:
+                self._known.update(zip(unread, readers.map(_entry, unread), strict=True))
+        except OSError as error:
+            raise UnreadableWeightsError(
+                f"Cannot read {error.filename}: {error.strerror}."
+            ) from None
+        return [self._known[path] for path in files]
 
 
-def seed(given: str, folders: list[str]) -> str:
+def seed(given: str, folders: list[str], digests: Digests) -> str:
     """The operator's seed for vLLM's block hashes, with the content of these folders mixed in."""
-    entries = digests([path for folder in folders for path in _files(Path(folder))])
+    entries = digests.of([path for folder in folders for path in _files(Path(folder))])
     # Python takes a seed of 32 bits.
     return str(int(hashlib.sha256(json.dumps([given, entries]).encode()).hexdigest()[:8], 16))

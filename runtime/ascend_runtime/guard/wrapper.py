@@ -14,7 +14,7 @@ from http.client import HTTPConnection, HTTPException
 from pathlib import Path
 
 from . import fingerprint, kv_pool
-from .pool_keys import UnreadableWeightsError
+from .pool_keys import Digests, UnreadableWeightsError
 from .redaction import Redactor
 
 _OUTPUT, _ERRORS = 1, 2
@@ -79,11 +79,13 @@ def _is_ready() -> bool:
 
 
 @contextmanager
-def _joined_kv_pool(launcher: list[str], arguments: list[str]) -> Iterator[None]:
+def _joined_kv_pool(launcher: list[str], arguments: list[str], digests: Digests) -> Iterator[None]:
     # A pod that only lends its devices is ready before its workers have joined.
     serves_http = "--headless" not in arguments
     with_cann = [sys.executable, *launcher, "--exec"]
-    with kv_pool.joining(os.environ, lambda: serves_http and _is_ready(), with_cann) as variables:
+    with kv_pool.joining(
+        os.environ, digests, lambda: serves_http and _is_ready(), with_cann
+    ) as variables:
         os.environ.update(variables)
         # An image whose tag gives no version may have a launcher that would do all this again.
         os.environ.pop(kv_pool.WEIGHTS_VARIABLE, None)
@@ -103,9 +105,9 @@ def main() -> None:
     with (
         _redacted_output(),
         _redacted_termination_message(arguments),
-        _joined_kv_pool(launcher, arguments),
+        _joined_kv_pool(launcher, arguments, digests := Digests()),
     ):
-        os.environ.update(fingerprint.variables_for_engine(os.environ))
+        os.environ.update(fingerprint.variables_for_engine(os.environ, digests))
         os.environ.pop(fingerprint.FOLDERS_VARIABLE, None)
         if is_module:
             runpy.run_module(launcher[-1], run_name="__main__")

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from ascend_runtime import contract
 from ascend_runtime.guard import fingerprint, kv_pool
-from ascend_runtime.guard.pool_keys import UnreadableWeightsError
+from ascend_runtime.guard.pool_keys import Digests, UnreadableWeightsError
 from ascend_runtime.guard.redaction import Redactor
 from ascend_runtime.launch import cann, drain, preflight, processes
 from ascend_runtime.launch.health import Health
@@ -30,8 +30,11 @@ def _run(command: list[str]) -> None:
     preflight.check(command, os.environ)
     health = Health(planned, int(port), float(stall))
     serves_http = any(process.port for process in planned)
-    with kv_pool.joining(os.environ, lambda: serves_http and health.has_served) as variables:
-        variables.update(fingerprint.variables_for_engine(os.environ))
+    digests = Digests()
+    with kv_pool.joining(
+        os.environ, digests, lambda: serves_http and health.has_served
+    ) as variables:
+        variables.update(fingerprint.variables_for_engine(os.environ, digests))
         for process in planned:
             process.environment.update(variables)
         Supervisor(health, lambda: drain.wait(routers, instance, float(seconds))).run(planned)

@@ -8,6 +8,7 @@ import socket
 import pytest
 
 from ascend_runtime.guard import kv_pool
+from ascend_runtime.guard.pool_keys import Digests
 
 SHARD_BYTES = 1 << 20
 
@@ -35,7 +36,7 @@ def seed(model, tmp_path, monkeypatch):
                 kv_pool.SEED_VARIABLE: given,
                 kv_pool.WEIGHTS_VARIABLE: json.dumps([str(model)]),
             }
-            with kv_pool.joining(variables, lambda: True) as own:
+            with kv_pool.joining(variables, Digests(), lambda: True) as own:
                 return own[kv_pool.SEED_VARIABLE]
 
         yield now

@@ -5,7 +5,8 @@ import os
 
 import pytest
 
-from ascend_runtime.guard import fingerprint
+from ascend_runtime.guard import fingerprint, pool_keys
+from ascend_runtime.guard.pool_keys import Digests
 
 
 @pytest.fixture
@@ -17,9 +18,10 @@ def model(tmp_path):
     return tmp_path
 
 
-def taken(model, scheme):
+def taken(model, scheme, digests=None):
     folders = json.dumps({"pvc": [], "hostpath": [], scheme: [str(model)]})
-    (value,) = fingerprint.variables_for_engine({fingerprint.FOLDERS_VARIABLE: folders}).values()
+    variables = {fingerprint.FOLDERS_VARIABLE: folders}
+    (value,) = fingerprint.variables_for_engine(variables, digests or Digests()).values()
     return value
 
 
@@ -39,3 +41,10 @@ def test_another_nodes_copy_gives_the_same(model):
     first = taken(model, "hostpath")
     (model / "model.safetensors").write_text("old")
     assert taken(model, "hostpath") == first
+
+
+def test_it_reads_no_file_that_a_kv_pools_seed_has_read(model):
+    first, digests = taken(model, "hostpath"), Digests()
+    pool_keys.seed("7", [str(model)], digests)
+    (model / "model.safetensors").write_text("new")
+    assert taken(model, "hostpath", digests) == first != taken(model, "hostpath")
