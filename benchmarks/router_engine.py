@@ -15,6 +15,7 @@ import uvloop
 TOKEN_TEXT = b'"content":" token"'
 _HEAD = {"id": "chatcmpl-" + "0" * 32, "created": 1, "model": "scripted"}
 _CONTENT_LENGTH = re.compile(rb"content-length: *(\d+)", re.IGNORECASE)
+_IDLE_SECONDS = 5
 HAND_OVER = {
     "do_remote_prefill": True,
     "do_remote_decode": False,
@@ -47,9 +48,19 @@ class Connection(asyncio.Protocol):
         self._transport = cast(asyncio.Transport, transport)
         self._loop = asyncio.get_running_loop()
         self._received = bytearray()
+        self._last_used = self._loop.time()
+        self._close_if_idle()
+
+    def _close_if_idle(self) -> None:
+        """As vLLM does, so that no router keeps connections that it could not keep in earnest."""
+        if (left := self._last_used + _IDLE_SECONDS - self._loop.time()) > 0:
+            self._loop.call_later(left + 0.001, self._close_if_idle)
+        else:
+            self._transport.close()
 
     def data_received(self, data: bytes) -> None:
         self._received += data
+        self._last_used = self._loop.time()
         start = self._received.find(b"\r\n\r\n") + 4
         length = _CONTENT_LENGTH.search(self._received, 0, start)
         if start < 4 or (length and len(self._received) - start < int(length[1])):
@@ -103,6 +114,7 @@ class Connection(asyncio.Protocol):
         """One step per turn of the loop, so that streams interleave as in a real batch."""
         if self._transport.is_closing():
             return
+        self._last_used = self._loop.time()
         if self._left <= self._chunks_a_step:
             ending = self._last + _http_chunk(b"[DONE]") + b"0\r\n\r\n"
             self._transport.write(self._token * (self._left - 1) + ending)

@@ -55,6 +55,9 @@ class Endpoint:
 async def _connect(plug: socket.socket, address: tuple[str, int]) -> None:
     """uvloop's `sock_connect` looks up even an IP address in a thread, behind any slow name."""
     if (code := plug.connect_ex(address)) == errno.EINPROGRESS:
+        # Within one node, the kernel has finished the handshake by now.
+        code = plug.connect_ex(address)
+    if code == errno.EALREADY:
         loop, has_ended = asyncio.get_running_loop(), asyncio.Event()
         loop.add_writer(plug.fileno(), has_ended.set)
         try:

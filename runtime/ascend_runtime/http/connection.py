@@ -17,8 +17,8 @@ from ascend_runtime.http.errors import CallError
 # Takes the next bytes of a stream, and says whether they were the last that it needs.
 Consumer = Callable[[bytes], bool]
 
-# vLLM closes idle connections after 5 s.
-IDLE_SECONDS = 3
+# vLLM closes idle connections after 5 s. A call that meets its closing is sent again.
+IDLE_SECONDS = 4
 
 
 class Connection(asyncio.Protocol):
@@ -82,14 +82,14 @@ class Connection(asyncio.Protocol):
             return False
 
         self._consumer = take_all
-        self._feed_consumer(take_all)
+        self.data_received(b"")
         while self._failure or not self.is_complete:
             await self._more()
 
     async def stream_to(self, consumer: Consumer) -> None:
         """Feed the body to `consumer` until it has all that it needs, and raise what it raises."""
         self._consumer = consumer
-        self._feed_consumer(consumer)
+        self.data_received(b"")
         while self._consumer is not None and not self.is_complete:
             await self._more()
         if self._consumer is not None:
@@ -143,18 +143,6 @@ class Connection(asyncio.Protocol):
         else:
             self.abort()
 
-    def _feed_consumer(self, consumer: Consumer) -> None:
-        if body := self._body:
-            data = body.pop() if len(body) == 1 else self._take_body()
-            self._has_consumed = True
-            try:
-                if consumer(data):
-                    self._consumer = None
-                    self._wake()
-            except Exception as failure:
-                self._failure = None
-                self.fail(failure)
-
     def _take_body(self) -> bytes:
         body = b"".join(self._body)
         self._body.clear()
@@ -184,13 +172,21 @@ class Connection(asyncio.Protocol):
         self._wake()
 
     def data_received(self, data: bytes) -> None:
+        """A new consumer calls this with no data, to get what has come before it."""
         self.silent_periods = 0
         try:
             self._parser.feed_data(data)
         except (HttpParserError, HttpParserUpgrade) as error:
             return self.fail(CallError(f"its response is not valid HTTP/1.1: {error}"))
-        if self._consumer is not None:
-            self._feed_consumer(self._consumer)
+        if (consumer := self._consumer) is not None and (body := self._body):
+            self._has_consumed = True
+            try:
+                if consumer(body.pop() if len(body) == 1 else self._take_body()):
+                    self._consumer = None
+                    self._wake()
+            except Exception as failure:
+                self._failure = None
+                self.fail(failure)
         if len(data) >= LARGE_BYTES and not self.is_complete:
             self.hold()
             self._bulk.call(self.resume)

@@ -7,6 +7,7 @@ kernel's buffers. Writes never block: a handler asks whether its client is behin
 import asyncio
 import fcntl
 import math
+import os
 import resource
 import select
 import sys
@@ -110,10 +111,6 @@ class Request(msgspec.Struct, eq=False):
             data = self._head(200, header_lines + framing) + data
         self.answered = last
         self.client.write(data)
-
-    def continue_stream(self, data: bytes) -> None:
-        """Like `stream`, for a part that is neither empty, nor the first, nor the last."""
-        self.client.write(b"%x\r\n%b\r\n" % (len(data), data) if self.takes_chunks else data)
 
     def _head(self, status: int, header_lines: bytes) -> bytes:
         self.started = True
@@ -222,6 +219,20 @@ class Client(asyncio.BufferedProtocol):
         if not self._transport.is_closing():
             self._written += len(data)
             self._transport.write(data)
+
+    def write_chunk(self, data: bytes) -> None:
+        """Write a stream's next token. The transport would add a twentieth to its whole cost."""
+        chunk, transport, sent = b"%x\r\n%b\r\n" % (len(data), data), self._transport, 0
+        # Once it is closing, the descriptor may be another connection's.
+        if not (transport.is_closing() or transport.get_write_buffer_size()):
+            try:
+                sent = os.write(self._descriptor, chunk)
+            except OSError:
+                # The transport meets the same error, and knows what to do.
+                sent = 0
+        self._written += sent
+        if sent < len(chunk):
+            self.write(chunk[sent:])
 
     def write_pieces(self, pieces: list[bytes | memoryview]) -> None:
         if not self._transport.is_closing():

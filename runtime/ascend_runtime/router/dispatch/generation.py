@@ -158,10 +158,11 @@ class Generation(msgspec.Struct, eq=False):
     def _relay(self, reply: Connection, transcript: Transcript, plain: PlainText) -> Consumer:
         request = self._response.request
         client = request.client
+        write = client.write_chunk if request.takes_chunks else client.write
 
         def relay(data: bytes) -> bool:
             if transcript.allows_plain_text and (event := plain.take(data)):
-                request.continue_stream(event)
+                write(event)
             else:
                 self._relay_events(transcript, plain, data)
             if client.is_behind and not transcript.done:
@@ -176,7 +177,7 @@ class Generation(msgspec.Struct, eq=False):
         if not (self._awaited or self._sink or response.dialect.translates):
             events, data = plain.pass_on(data)
             if events:
-                response.request.continue_stream(events)
+                response.request.stream(b"", events, False)
             if not data:
                 return
         chunks, send = self._unsent, self._sink or response.send_chunks
