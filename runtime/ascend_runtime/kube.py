@@ -180,8 +180,13 @@ class Kube:
         found: list[Object] = (await self.call("GET", path, **query))["items"]
         return found
 
-    async def pages(self, path: str, size: int, **query: str) -> AsyncIterator[Object]:
-        """A collection as lists of at most `size` objects, so that no answer is long to parse."""
+    async def each(self, path: str, **query: str) -> AsyncIterator[Object]:
+        """The objects of a collection of any size, from answers of which none is long to parse."""
+        async for listing in self._pages(path, 100, query):
+            for item in listing["items"]:
+                yield item
+
+    async def _pages(self, path: str, size: int, query: dict[str, str]) -> AsyncIterator[Object]:
         page = {"limit": str(size)}
         while True:
             listing = await self.call("GET", path, **query, **page)
@@ -224,7 +229,7 @@ class Kube:
         self, path: str, on_list: Callable[[list[Object]], None], query: dict[str, str]
     ) -> str:
         found: list[Object] = []
-        async for listing in self.pages(path, 250, **query):
+        async for listing in self._pages(path, 250, query):
             found += listing["items"]
         on_list(found)
         return str(listing["metadata"]["resourceVersion"])

@@ -67,11 +67,8 @@ class Lookups:
 
     async def _nodes(self) -> dict[str, capacity.Node] | None:
         async def read() -> dict[str, capacity.Node]:
-            return {
-                raw["metadata"]["name"]: capacity.Node.of(raw)
-                async for page in self._kube.pages("/api/v1/nodes", 100)
-                for raw in page["items"]
-            }
+            nodes = self._kube.each("/api/v1/nodes")
+            return {raw["metadata"]["name"]: capacity.Node.of(raw) async for raw in nodes}
 
         return await self._shared("nodes", _NODE_LIST_SECONDS, read) if self._reads_nodes else None
 
@@ -81,8 +78,7 @@ class Lookups:
             # A pull can take minutes, and shows that the pod is past its mounts.
             for which in ("type=Warning", "reason=Pulling"):
                 selector = f"involvedObject.kind=Pod,{which}"
-                async for page in self._kube.pages(path, 500, fieldSelector=selector):
-                    events += page["items"]
+                events += [event async for event in self._kube.each(path, fieldSelector=selector)]
             return observed.last_warnings(events)
 
         return await self._shared(f"events of {namespace}", _EVENT_SECONDS, read) or {}
@@ -122,16 +118,20 @@ class Lookups:
 
     async def rival(self, service: ServiceSnapshot, services: Mapping[Key, Object]) -> str | None:
         """Another party's waiting pod that would take devices which the service freed."""
-        namespace, selector = service.owner.namespace, "spec.nodeName="
+        namespace = service.owner.namespace
 
-        async def read() -> list[Object]:
+        async def read_from(scope: str | None) -> list[rivals.Unplaced]:
+            pods = self._kube.each(KINDS["Pod"].path(scope), fieldSelector="spec.nodeName=")
+            return await rivals.unplaced_among(pods)
+
+        async def read() -> list[rivals.Unplaced]:
             try:
-                return await self._kube.items("/api/v1/pods", fieldSelector=selector)
+                return await read_from(None)
             except ApiError as error:
                 if error.status != 403:
                     raise
             # The operator is confined to some namespaces.
-            return await self._kube.items(KINDS["Pod"].path(namespace), fieldSelector=selector)
+            return await read_from(namespace)
 
         unplaced = await self._shared(f"unplaced pods beside {namespace}", _EVENT_SECONDS, read)
         if unplaced is None:

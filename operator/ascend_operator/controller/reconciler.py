@@ -178,8 +178,8 @@ class Reconciler:
         if time.monotonic() < memory.restored[1] + RESTORE_SECONDS:
             return True
         selector = f"{contract.SERVICE_LABEL}={name},{contract.INSTANCE_LABEL}"
-        live = await self._kube.items(KINDS["Pod"].path(namespace), labelSelector=selector)
-        adoptable = {child.uid for raw in live if (child := Child.of("Pod", raw)).adoptable}
+        live = self._kube.each(KINDS["Pod"].path(namespace), labelSelector=selector)
+        adoptable = {child.uid async for raw in live if (child := Child.of("Pod", raw)).adoptable}
         return not adoptable <= {pod.uid for pod in service.pods}
 
     async def _serve(

@@ -3,7 +3,8 @@
 Kubernetes reserves nothing, and among pods of one priority it places the oldest first.
 """
 
-from collections.abc import Iterable, Mapping
+from collections.abc import AsyncIterator, Mapping
+from typing import NamedTuple
 
 from ascend_operator.api.base import Object
 from ascend_operator.api.status import Status
@@ -13,36 +14,51 @@ from ascend_operator.lifecycle import capacity, conditions, observed
 from ascend_runtime import contract
 
 
-def _service_of(pod: Object) -> Key:
-    metadata = pod["metadata"]
-    return metadata["namespace"], metadata.get("labels", {}).get(contract.SERVICE_LABEL, "")
+class Unplaced(NamedTuple):
+    """A pod that asks for devices, and has no node."""
+
+    # Its namespace, and its service if it has one.
+    service: Key
+    pod: observed.Pod
+    spec: Object
+
+    @property
+    def priority(self) -> int:
+        return int(self.spec.get("priority", 0))
 
 
-def _priority(pod: Object) -> int:
-    return int(pod["spec"].get("priority", 0))
+async def unplaced_among(pods: AsyncIterator[Object]) -> list[Unplaced]:
+    """Thousands may wait, so the first of a role's like pods stands for the others."""
+    found: dict[object, Unplaced] = {}
+    async for raw in pods:
+        if (pod := observed.pod(raw)).device_request[0]:
+            labels = raw["metadata"].get("labels", {})
+            service = raw["metadata"]["namespace"], labels.get(contract.SERVICE_LABEL, "")
+            likeness = service, pod.template or pod.name, pod.role, pod.unschedulable
+            found.setdefault(likeness, Unplaced(service, pod, raw["spec"]))
+    return list(found.values())
 
 
 def among(
-    unplaced: Iterable[Object],
+    unplaced: list[Unplaced],
     service: ServiceSnapshot,
     nodes: Mapping[str, capacity.Node] | None,
     services: Mapping[Key, Object],
 ) -> str | None:
     """The namespace and name of the first such pod. Without `nodes`, any node may suit it."""
-    own, pods = (service.owner.namespace, service.owner.name), list(unplaced)
-    priority = max((_priority(pod) for pod in pods if _service_of(pod) == own), default=0)
+    own = service.owner.namespace, service.owner.name
+    priority = max((other.priority for other in unplaced if other.service == own), default=0)
     holders = [pod for pod in service.engine_pods if pod.node]
     resources = {pod.device_request[0] for pod in holders}
     held = nodes and [nodes[name] for name in {pod.node for pod in holders} & nodes.keys()]
-    for pod in pods:
-        seen, key = observed.pod(pod), _service_of(pod)
-        is_waiting = seen.unschedulable and seen.device_request[0] in resources
-        if key == own or not is_waiting or _priority(pod) < priority:
+    for other in unplaced:
+        is_waiting = other.pod.unschedulable and other.pod.device_request[0] in resources
+        if other.service == own or not is_waiting or other.priority < priority:
             continue
-        if held and capacity.why_no_node_fits(pod["spec"], held):
+        if held and capacity.why_no_node_fits(other.spec, held):
             continue
         # Two rollouts would otherwise wait for each other.
-        status = Status.model_validate(services.get(key, {}).get("status", {}))
+        status = Status.model_validate(services.get(other.service, {}).get("status", {}))
         if not conditions.will_make_room(status):
-            return f"{key[0]}/{seen.name}"
+            return f"{other.service[0]}/{other.pod.name}"
     return None

@@ -158,8 +158,9 @@ class Rig:
         listed = [item for at, item in self.objects.items() if at.startswith(f"{path}/")]
         return self.nodes if path.endswith("/nodes") else listed
 
-    async def pages(self, path, _size, **_query):
-        yield {"items": await self.items(path)}
+    async def each(self, path, **_query):
+        for item in await self.items(path):
+            yield item
 
     async def text(self, path, *_arguments, **_query):
         self.reads.append(path)

@@ -5,7 +5,7 @@ import time
 import pytest
 
 from ascend_operator.api.base import SERVICE_KIND
-from ascend_operator.controller import lookups
+from ascend_operator.controller import lookups, rivals
 from ascend_runtime import contract
 from tests.unit.controller.test_reconciler import node, running
 
@@ -65,6 +65,29 @@ async def test_a_pod_that_could_not_take_its_devices_holds_nothing_up(monkeypatc
     rig, old = await edited_beside(pod, monkeypatch)
     await rig.reconcile(3)
     assert old not in rig.objects
+
+
+async def test_of_many_waiting_pods_one_of_each_kind_is_kept():
+    def of_service(name, role, status=WAITING):
+        labels = {
+            contract.SERVICE_LABEL: "wide",
+            contract.TEMPLATE_LABEL: "a",
+            contract.ROLE_LABEL: role,
+        }
+        metadata = {"name": name, "namespace": "batch", "uid": name, "labels": labels}
+        return rival() | {"metadata": metadata, "status": status}
+
+    async def listed():
+        yield rival("cpu")
+        yield of_service("not-yet-tried", "decode", status={})
+        for number in range(500):
+            yield of_service(f"decode-{number}", "decode")
+            yield of_service(f"ffn-{number}", "ffn")
+        for name in ("job-0", "job-1"):
+            yield rival() | {"metadata": {"name": name, "namespace": "batch", "uid": name}}
+
+    kept = [each.pod.name for each in await rivals.unplaced_among(listed())]
+    assert kept == ["not-yet-tried", "decode-0", "ffn-0", "job-0", "job-1"]
 
 
 async def test_two_rollouts_that_a_rival_held_up_do_not_wait_for_each_other(monkeypatch):

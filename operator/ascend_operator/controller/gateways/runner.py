@@ -115,8 +115,8 @@ class Gateways:
     async def _knows_every_service(self) -> bool:
         try:
             for namespace in self._namespaces:
-                found = await self._kube.items(path_of(API_VERSION, SERVICE_KIND, namespace))
-                if not set(map(key_of, found)) <= self._services.services.keys():
+                found = self._kube.each(path_of(API_VERSION, SERVICE_KIND, namespace))
+                if not {key_of(raw) async for raw in found} <= self._services.services.keys():
                     return False
         except TRANSIENT_ERRORS:
             return False
