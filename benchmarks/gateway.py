@@ -24,6 +24,7 @@ import psutil
 import uvloop
 
 from ascend_runtime.gateway.config import Config, ServiceConfig, SideConfig, TenantConfig
+from ascend_runtime.gateway.limits.counts import WINDOW_SECONDS
 from benchmarks import gateway_peer
 from benchmarks.gateway_engine import TOKEN_TEXT
 from benchmarks.router import Client, Target, running
@@ -240,12 +241,14 @@ def memory(bench: Bench, _rounds: int) -> Goals:
 
     print(f"| Memory | MiB |\n|---|--:|\n| 2 tenants, 1 model | {mebibytes(small):.0f} |")
     print(f"| 1,000 tenants, 200 models | {mebibytes(large):.0f} |")
-    sizes = []
-    for done in range(1, 9):
-        uvloop.run(ask_all(large, [requests[start::8] for start in range(8)], 1))
-        if done in (2, 8):
-            sizes.append(mebibytes(large))
-            print(f"| After {done * len(requests):,} requests | {sizes[-1]:.0f} |")
+    sizes, sent, began = [], 0, time.monotonic()
+    # The limits keep a count for each second of their window, so the first window fills them.
+    for windows in (1, 3):
+        while time.monotonic() < began + windows * WINDOW_SECONDS:
+            uvloop.run(ask_all(large, [requests[start::8] for start in range(8)], 1))
+            sent += len(requests)
+        sizes.append(mebibytes(large))
+        print(f"| After {windows * WINDOW_SECONDS} s and {sent:,} requests | {sizes[-1]:.0f} |")
     return {"memory stays flat": sizes[1] <= MOST_GROWTH * sizes[0]}
 
 
