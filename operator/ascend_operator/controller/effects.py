@@ -187,17 +187,21 @@ class Effects:
         if known is None:
             await self.writer.children.create(owner, objects.scalable_role(owner, role, asked))
             return
+        is_pinned = scaling.pinned(desired.controls)[role] is not None
+        is_ours_to_count = is_pinned or role in (desired.controls.autoscale or ())
         if known.detail.replicas != asked:
             undone = await self.writer.children.patch_role(owner, name, "spec", {"replicas": asked})
-            is_pinned = scaling.pinned(desired.controls)[role] is not None
-            is_autoscaled = role in (desired.controls.autoscale or ())
             is_foreign = is_pinned or (self.service.status.replicas or {}).get(role) == asked
-            if undone and (is_pinned or is_autoscaled) and is_foreign and self.service.is_observed:
+            if undone and is_ours_to_count and is_foreign and self.service.is_observed:
                 owner_field = f"spec.{role}.{'replicas' if is_pinned else 'autoscale'}"
                 message = f"{owner_field} fixes the count at {asked}. Remove it to scale {name}."
                 await self.writer.service.event(
                     owner, Event("ReplicasPinned", message, warning=True)
                 )
+        ready = conditions.count(instances, role, "Ready")
+        # Only an outside autoscaler needs a status before there is a ready instance to report.
+        if is_ours_to_count and not ready and not known.detail.status:
+            return
         leaders = {
             contract.SERVICE_LABEL: owner.name,
             contract.ROLE_LABEL: role,
@@ -205,7 +209,7 @@ class Effects:
         }
         status = RoleStatus(
             replicas=len(scaling.staying(instances, role)),
-            ready_replicas=conditions.count(instances, role, "Ready"),
+            ready_replicas=ready,
             selector=",".join(f"{label}={value}" for label, value in leaders.items()),
         ).dump()
         if known.detail.status != status:

@@ -93,9 +93,9 @@ class Rig:
             await self.reconcile()
             for path, pod in self.of_kind("Pod").items():
                 if "status" not in pod:
-                    self._run(path, pod)
+                    self.run(path, pod)
 
-    def _run(self, path, pod):
+    def run(self, path, pod):
         pod["spec"]["nodeName"] = "node"
         pod["status"] = {
             "conditions": [{"type": "Ready", "status": "True"}],

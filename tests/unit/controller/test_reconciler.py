@@ -4,12 +4,12 @@ import json
 
 import pytest
 
-from ascend_operator.api.base import ROLE_KIND
+from ascend_operator.api.base import API_VERSION, ROLE_KIND
 from ascend_operator.api.site import Site
 from ascend_operator.controller import reconciler
 from ascend_operator.lifecycle import capacity
 from ascend_operator.lifecycle.devices import Fault
-from ascend_runtime.kube import ApiError
+from ascend_runtime.kube import ApiError, path_of
 from tests.unit.controller.rig import SERVICE_PATH, SPEC, Rig
 
 pytestmark = pytest.mark.asyncio
@@ -35,6 +35,41 @@ async def test_status_is_recorded_before_pods_are_made_and_each_object_is_writte
     assert written(rig)[:first_pod].count("ascendinferenceservices/chat/status") == 2
     others = [write for write in rig.writes if not write[1].endswith("/status")]
     assert len(others) == len(set(others))
+
+
+async def loading(**changes):
+    """A new service whose engines are not ready, and the writes since its model was read."""
+    rig = Rig(SPEC | changes)
+    await rig.reconcile()
+    ((path, inspection),) = rig.of_kind("Pod").items()
+    rig.run(path, inspection)
+    rig.writes.clear()
+    await rig.reconcile(4)
+    return rig
+
+
+def role_status(rig, role):
+    return rig.objects[path_of(API_VERSION, ROLE_KIND, "default", f"chat-{role}")].get("status")
+
+
+async def test_a_role_whose_count_the_manifest_sets_has_a_status_from_its_first_ready_instance():
+    rig = await loading(prefill={"replicas": 2}, decode={"replicas": 3})
+    assert len(rig.writes) + len(rig.events) + len(rig.secrets) == 23
+    assert role_status(rig, "prefill") is role_status(rig, "decode") is None
+    await rig.settle()
+    assert role_status(rig, "decode").items() > {"replicas": 3, "readyReplicas": 3}.items()
+    for path in rig.of_kind("Pod"):
+        await rig.delete(path)
+    await rig.reconcile()
+    assert role_status(rig, "decode")["readyReplicas"] == 0
+
+
+async def test_a_role_that_an_outside_autoscaler_may_scale_has_its_selector_at_once():
+    rig = await loading(prefill={}, decode={"replicas": 3})
+    assert "role=prefill" in role_status(rig, "prefill")["selector"]
+    rig.edit(decode={"replicas": None})
+    await rig.reconcile()
+    assert role_status(rig, "decode").items() > {"replicas": 3, "readyReplicas": 0}.items()
 
 
 async def test_nothing_is_written_at_rest_even_by_a_new_operator():
