@@ -44,15 +44,6 @@ def _listed(findings: list[Finding]) -> str:
     return "\n".join(map(str, findings))[:_LONGEST_MESSAGE]
 
 
-def _refused(errors: list[Finding], inspected_by: str | None = None) -> Outcome:
-    return Outcome(Verdict("False", "Refused", _listed(errors)), inspection=inspected_by)
-
-
-def _accepted(stored: revision.Revision, spec: Spec, warnings: list[Finding]) -> Outcome:
-    reason = "AcceptedWithWarnings" if warnings else "Accepted"
-    return Outcome(Verdict("True", reason, _listed(warnings)), (stored, identity.controls(spec)))
-
-
 async def _inspect(
     service: ServiceSnapshot, spec: Spec, site: Site, writer: Writer
 ) -> tuple[ModelFacts, str] | Outcome:
@@ -79,10 +70,8 @@ async def _inspect(
         except ValueError:
             pod = pod._replace(ending=f"its summary is unreadable: {pod.ending}")
     if pod and pod.ending:
-        if (
-            time.time() >= pod.ended_at + RETRY_SECONDS
-            and service.accepted.reason == "InspectionFailed"
-        ):
+        is_due = time.time() >= pod.ended_at + RETRY_SECONDS
+        if is_due and service.accepted.reason == "InspectionFailed":
             with contextlib.suppress(RefusedError):
                 await writer.children.delete(service.owner, "Pod", name, pod.uid)
         return failed(pod.ending)
@@ -91,11 +80,8 @@ async def _inspect(
     if service.is_observed and service.accepted.reason == "InspectionFailed":
         # The cause stays in view while the next try runs.
         return Outcome(service.accepted, inspection=name, retry=True)
-    return Outcome(
-        Verdict("Unknown", "Inspecting", f"Reading {spec.model.uri}"),
-        inspection=name,
-        retry=pod is None,
-    )
+    reading = Verdict("Unknown", "Inspecting", f"Reading {spec.model.uri}")
+    return Outcome(reading, inspection=name, retry=pod is None)
 
 
 def _service_names(service: str) -> set[str]:
@@ -230,34 +216,30 @@ async def decide(
         return judged
     found, inspected_by = judged
     if found.service is None or found.errors:
-        return _refused(found.errors, inspected_by)
+        return Outcome(Verdict("False", "Refused", _listed(found.errors)), inspection=inspected_by)
 
     # Going back to an earlier spec goes back to its pods, as they were.
-    stored = service.revisions.get(revision.name_for(found.service))
-    number = service.last_revision_number + 1
-    if stored is None:
-        stored = revision.build(found.service, basis, service.revisions.values())
-        if (REVISION_KIND, stored.name) in service.malformed:
-            message = f"Revision {stored.name} is malformed. Delete it, and it is stored again."
-            return Outcome(Verdict("Unknown", "RevisionRefused", message), inspection=inspected_by)
-        item = objects.stored_revision(service.owner, stored, number)
-        if annotations := _change_cause(service):
-            item["metadata"]["annotations"] = annotations
+    name, number = revision.name_for(found.service), service.last_revision_number + 1
+    if (REVISION_KIND, name) in service.malformed and name not in service.revisions:
+        message = f"Revision {name} is malformed. Delete it, and it is stored again."
+        return Outcome(Verdict("Unknown", "RevisionRefused", message), inspection=inspected_by)
+    if name not in service.revisions:
+        built = revision.build(found.service, basis, service.revisions.values())
+        item = objects.stored_revision(service.owner, built, number)
+        item["metadata"]["annotations"] = _change_cause(service)
+        waiting = Verdict("Unknown", "Storing", f"Storing revision {name}")
         try:
-            await writer.children.create(service.owner, item)
+            # Only what the API server has shown is certain to be the revision that is stored.
+            if live := await writer.children.create(service.owner, item):
+                service.see_revision(live)
         except RefusedError as error:
-            return Outcome(
-                Verdict("Unknown", "RevisionRefused", str(error)),
-                inspection=inspected_by,
-                retry=True,
-            )
-        # Only a revision that the watch has shown is certain to be the one that is stored.
-        waiting = Verdict("Unknown", "Storing", f"Storing revision {stored.name}")
-        return Outcome(waiting, inspection=inspected_by, retry=True)
-    if service.stored[stored.name].number < service.last_revision_number:
+            waiting = Verdict("Unknown", "RevisionRefused", str(error))
+        if name not in service.revisions:
+            return Outcome(waiting, inspection=inspected_by, retry=True)
+    if service.stored[name].number < service.last_revision_number:
         # The order of the history is not worth holding up a rollback.
         with contextlib.suppress(RefusedError):
-            await writer.children.renumber(
-                service.owner, stored.name, number, _change_cause(service)
-            )
-    return _accepted(stored, found.service.spec, found.warnings)
+            await writer.children.renumber(service.owner, name, number, _change_cause(service))
+    reason = "AcceptedWithWarnings" if found.warnings else "Accepted"
+    in_force = service.revisions[name], identity.controls(found.service.spec)
+    return Outcome(Verdict("True", reason, _listed(found.warnings)), in_force)

@@ -58,6 +58,12 @@ class Child(NamedTuple):
             return cls(metadata["uid"], owner, False, None, None, None, one_line(repr(error)))
         return cls(metadata["uid"], owner, adoptable, applied, compact, detail)
 
+    def is_as_applied(self, item: Object) -> bool:
+        """Whether this very object was the last to be applied, and nobody has changed it."""
+        if self.fields is None or self.applied != managed_fields.digest(item):
+            return False
+        return managed_fields.cover(orjson.loads(self.fields), item)
+
 
 def _is_older(one: Object, other: Object) -> bool:
     return int(one["metadata"]["resourceVersion"]) < int(other["metadata"]["resourceVersion"])

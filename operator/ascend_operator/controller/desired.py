@@ -12,7 +12,6 @@ from ascend_operator.api.status import Controls, Instance, Trial
 from ascend_operator.controller.queue import Key
 from ascend_operator.controller.scaler import Scaler
 from ascend_operator.controller.snapshot import ServiceSnapshot
-from ascend_operator.controller.writes.children import is_as_applied
 from ascend_operator.lifecycle import recovery, rollout, scaling
 from ascend_operator.plan import names
 from ascend_operator.render import kv_pool, objects, trusted_gateways
@@ -81,6 +80,7 @@ def _asked(
 class Desired:
     """What a service should have, apart from its instances' pods."""
 
+    recorded: Recorded
     revision: Revision
     controls: Controls
     goal: rollout.Goal
@@ -94,7 +94,6 @@ class Desired:
     def of(
         cls,
         service: ServiceSnapshot,
-        recorded: Recorded,
         revision: Revision,
         controls: Controls,
         site: Site,
@@ -102,14 +101,13 @@ class Desired:
         scaler: Scaler | None,
     ) -> Self:
         """Routers always follow `revision`, so a return to older engines removes no key."""
-        status, served = service.status, _served(service, recorded)
+        status, recorded = service.status, Recorded.of(service)
+        served = _served(service, recorded)
         asked = _asked(service, revision, controls, recorded.instances)
         if scaler:
             # Status is the scaler's memory, and a count on the role's object is not its own.
-            recorded_counts = {
-                role: (status.replicas or {}).get(role, n) for role, n in asked.items()
-            }
-            asked |= scaler.replicas(controls, recorded_counts, at_least=_restored(service, asked))
+            counts = {role: (status.replicas or {}).get(role, n) for role, n in asked.items()}
+            asked |= scaler.replicas(controls, counts, at_least=_restored(service, asked))
         goal = rollout.Goal(
             work=scaler.work if scaler else {},
             revision=revision.name,
@@ -120,18 +118,17 @@ class Desired:
             trial=status.trial or Trial(),
         )
         if served:
-            pairing, prefills = served.templates["decode"].pairing, (status.replicas or {})
-            known = rollout.Served(
-                served.name, _hashes(served), pairing, prefills.get("prefill", 1)
-            )
+            prefills = (status.replicas or {}).get("prefill", 1)
+            pairing = served.templates["decode"].pairing
+            known = rollout.Served(served.name, _hashes(served), pairing, prefills)
             goal = replace(goal, served=known)
         in_use = [service.revisions.get(record.revision) for record in recorded.instances]
         master = kv_pool.master_among(r.kv_pool for r in (served, *in_use, revision) if r)
         with_master = replace(revision, kv_pool=master)
         rendered = objects.router(service.owner, with_master, site, controls)
         rendered = trusted_gateways.objects(service.owner, revision, gateway_keys) + rendered
-        outdated = [item for item in rendered if not is_as_applied(item, service.child_for(item))]
-        return cls(revision, controls, goal, asked, rendered, outdated)
+        outdated = list(filter(service.is_outdated, rendered))
+        return cls(recorded, revision, controls, goal, asked, rendered, outdated)
 
     def revisions_in_use(self, instances: list[Instance]) -> set[str]:
         """The names of the revisions from which pods may yet have to be made."""

@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Final
 
@@ -16,14 +16,13 @@ from ascend_operator.controller.lookups import Lookups
 from ascend_operator.controller.refusals import NameTakenError, RefusedError
 from ascend_operator.controller.snapshot import ServiceSnapshot
 from ascend_operator.controller.writer import Writer
-from ascend_operator.controller.writes.children import is_as_applied
-from ascend_operator.lifecycle import conditions, rollout, scaling
+from ascend_operator.lifecycle import conditions, scaling
 from ascend_operator.lifecycle.causes import Cause, Reason
 from ascend_operator.lifecycle.events import Event
 from ascend_operator.lifecycle.observed import Pod
 from ascend_operator.lifecycle.step import Step
 from ascend_operator.plan import names
-from ascend_operator.render import guard, limits, objects, router, traits
+from ascend_operator.render import common, guard, limits, objects, router, traits
 from ascend_runtime import contract
 
 # Among refusals, which are kept by instance, this stands for the rest of the service.
@@ -78,9 +77,8 @@ class Effects:
     async def delete_pod(self, pod: Pod, grace: int | None = None) -> None:
         """Delete one of the service's pods."""
         with self._noting("WriteRefused", pod.instance):
-            if await self.writer.children.delete(
-                self.service.owner, "Pod", pod.name, pod.uid, grace
-            ):
+            owner = self.service.owner
+            if await self.writer.children.delete(owner, "Pod", pod.name, pod.uid, grace):
                 self._pods_written += 1
 
     async def tell_routers(self, wake: str) -> None:
@@ -90,17 +88,16 @@ class Effects:
                 await self._annotate(pod, {contract.WAKE_ANNOTATION: wake})
 
     async def _annotate(self, pod: Pod, annotations: Object) -> None:
+        change = {"metadata": {"annotations": annotations}}
         with self._noting("WriteRefused"):
-            await self.writer.children.annotate(self.service.owner, pod.name, annotations)
+            await self.writer.children.patch(self.service.owner, "Pod", pod.name, change)
 
     async def create_task_pod(self, pod: Object) -> None:
         """Create a pod that belongs to no instance. A refusal is noted under the pod's name."""
         with self._noting("PodBlocked", pod["metadata"]["name"]):
             await self.writer.children.create(self.service.owner, pod)
 
-    async def carry_out(
-        self, step: Step, desired: Desired, template_of: rollout.TemplateOf
-    ) -> None:
+    async def carry_out(self, step: Step, desired: Desired) -> None:
         """Make the cluster follow the step."""
         await asyncio.gather(*(self._keep_logs(record, pods) for record, pods in step.failed))
         await self._adopt_late_pods(desired)
@@ -116,7 +113,7 @@ class Effects:
             with self._noting("WriteRefused"):
                 await self._scalable_role(role, desired, step.instances)
             with self._noting("WriteRefused"):
-                await self._budget(role, desired, step.instances, template_of)
+                await self._budget(role, desired, step.instances)
         if name_taken and not self.service.engine_pods:
             # Its engines would hold NPUs that no client could reach.
             self.refused |= {record.name: name_taken for record in step.to_start}
@@ -127,11 +124,13 @@ class Effects:
     async def _keep_logs(self, record: Instance, pods: list[Pod]) -> None:
         owner = self.service.owner
         if tails := await self.lookups.log_tails(owner.namespace, pods):
-            item = objects.failure_logs(owner, record, tails)
             try:
-                await self.writer.children.apply(owner, item, self.service.child_for(item))
+                await self._apply(objects.failure_logs(owner, record, tails))
             except RefusedError as error:
                 await self.writer.service.event(owner, Event("LogLost", str(error), warning=True))
+
+    async def _apply(self, item: Object) -> None:
+        await self.writer.children.apply(self.service.owner, item, self.service.child_for(item))
 
     async def _store_deleted_revisions(self, desired: Desired, instances: list[Instance]) -> None:
         service = self.service
@@ -145,19 +144,15 @@ class Effects:
     async def _create_engine_key(self, *, is_needed: bool) -> None:
         """No watch shows the Secret, so it is offered whenever a pod is about to mount it."""
         owner, pods = self.service.owner, self.service.pods + self.service.deployment_pods
-        if is_needed or any(guard.KEY_VOLUME in (pod.trouble or "") for pod in pods):
-            with self._noting("WriteRefused"):
-                if await self.writer.children.create_secret(owner.adopt(guard.secret(owner.name))):
-                    await self._refresh_keys(pod for pod in pods if pod.guarded and pod.node)
-
-    async def _refresh_keys(self, pods: Iterable[Pod]) -> None:
-        """A new pod has only the new key, and the others' files would follow a minute later.
-
-        The kubelet refreshes a pod's volumes at once when the pod changes.
-        """
-        changed = {guard.KEY_MADE_ANNOTATION: str(time.time())}
-        for pod in pods:
-            await self.writer.children.annotate(self.service.owner, pod.name, changed)
+        if not (is_needed or any(guard.KEY_VOLUME in (pod.trouble or "") for pod in pods)):
+            return
+        with self._noting("WriteRefused"):
+            if await self.writer.children.create_secret(owner.adopt(guard.secret(owner.name))):
+                # A new pod has only the new key, and the others' files would follow a minute
+                # later. The kubelet refreshes a pod's volumes at once when the pod changes.
+                for pod in pods:
+                    if pod.guarded and pod.node:
+                        await self._annotate(pod, {guard.KEY_MADE_ANNOTATION: str(time.time())})
 
     async def _add_missing_traits(self) -> None:
         """This comes before the routers' upgrade, as the old ones read the flags themselves."""
@@ -171,9 +166,7 @@ class Effects:
         name_taken = None
         for item in desired.outdated:
             try:
-                await self.writer.children.apply(
-                    self.service.owner, item, self.service.child_for(item)
-                )
+                await self._apply(item)
             except RefusedError as error:
                 cause = error.cause("RouterBlocked")
                 self.refused.setdefault(WHOLE_SERVICE, cause)
@@ -181,7 +174,7 @@ class Effects:
         return name_taken
 
     async def _scalable_role(self, role: str, desired: Desired, instances: list[Instance]) -> None:
-        owner, asked = self.service.owner, desired.asked[role]
+        owner, asked, patch = self.service.owner, desired.asked[role], self.writer.children.patch
         name = names.scalable_role(owner.name, role)
         known = self.service.get(ROLE_KIND, name)
         if known is None:
@@ -190,40 +183,33 @@ class Effects:
         is_pinned = scaling.pinned(desired.controls)[role] is not None
         is_ours_to_count = is_pinned or role in (desired.controls.autoscale or ())
         if known.detail.replicas != asked:
-            undone = await self.writer.children.patch_role(owner, name, "spec", {"replicas": asked})
+            undone = await patch(owner, ROLE_KIND, name, {"spec": {"replicas": asked}})
             is_foreign = is_pinned or (self.service.status.replicas or {}).get(role) == asked
             if undone and is_ours_to_count and is_foreign and self.service.is_observed:
                 owner_field = f"spec.{role}.{'replicas' if is_pinned else 'autoscale'}"
                 message = f"{owner_field} fixes the count at {asked}. Remove it to scale {name}."
-                await self.writer.service.event(
-                    owner, Event("ReplicasPinned", message, warning=True)
-                )
+                event = Event("ReplicasPinned", message, warning=True)
+                await self.writer.service.event(owner, event)
         ready = conditions.count(instances, role, "Ready")
         # Only an outside autoscaler needs a status before there is a ready instance to report.
         if is_ours_to_count and not ready and not known.detail.status:
             return
-        leaders = {
-            contract.SERVICE_LABEL: owner.name,
-            contract.ROLE_LABEL: role,
-            contract.MEMBER_LABEL: "0",
-        }
+        leaders = common.labels(owner.name, role) | {contract.MEMBER_LABEL: "0"}
         status = RoleStatus(
             replicas=len(scaling.staying(instances, role)),
             ready_replicas=ready,
             selector=",".join(f"{label}={value}" for label, value in leaders.items()),
         ).dump()
         if known.detail.status != status:
-            await self.writer.children.patch_role(owner, name, "status", status)
+            await patch(owner, ROLE_KIND, name, {"status": status})
 
-    async def _budget(
-        self, role: str, desired: Desired, records: list[Instance], template_of: rollout.TemplateOf
-    ) -> None:
-        sizes = [template_of(record).size for record in scaling.staying(records, role)]
+    async def _budget(self, role: str, desired: Desired, records: list[Instance]) -> None:
+        sizes = [desired.recorded.template_of(r).size for r in scaling.staying(records, role)]
         to_come = max(0, desired.goal.replicas[role] - len(sizes))
         pods = sum(sizes) + to_come * desired.revision.templates[role].size
         budget = objects.disruption_budget(self.service.owner, role, pods, desired.controls)
-        if not is_as_applied(budget, known := self.service.child_for(budget)):
-            await self.writer.children.apply(self.service.owner, budget, known)
+        if self.service.is_outdated(budget):
+            await self._apply(budget)
 
     async def _start_all(self, records: list[Instance], desired: Desired) -> None:
         owner, site = self.service.owner, self.site
@@ -259,16 +245,15 @@ class Effects:
     async def _create(self, item: Object) -> None:
         owner = self.service.owner
         try:
-            is_new = await self.writer.children.create(owner, item)
+            created = await self.writer.children.create(owner, item)
         except RefusedError as error:
             over_quota = item["kind"] == "Pod" and error.reason == "QuotaExceeded"
-            if not (
-                over_quota and (required := await self.lookups.required_limits(owner.namespace))
-            ):
+            required = over_quota and await self.lookups.required_limits(owner.namespace)
+            if not required:
                 raise
             limits.fill(item["spec"], required)
-            is_new = await self.writer.children.create(owner, item)
-        if is_new:
+            created = await self.writer.children.create(owner, item)
+        if created:
             self._pods_written += 1
 
     async def _prune(self, desired: Desired, instances: list[Instance]) -> None:

@@ -5,6 +5,7 @@ drifted exactly when our set lacks a field that we applied. Comparing values cou
 since the server rewrites some, such as a CPU request of 0.5.
 """
 
+import hashlib
 from typing import Any, Final
 
 import orjson
@@ -17,6 +18,11 @@ MANAGER: Final = "ascend-operator"
 APPLIED: Final = f"{contract.GROUP}/applied"
 # Releases that wrote whole objects named no manager, so the server took aiohttp's user agent.
 _EARLIER_MANAGER = "Python"
+
+
+def digest(item: Object) -> str:
+    """Every reconciliation takes this of every object, for which `names.digest` is too slow."""
+    return hashlib.sha256(orjson.dumps(item, option=orjson.OPT_SORT_KEYS)).hexdigest()[:10]
 
 
 def _is_ours(entry: Object) -> bool:

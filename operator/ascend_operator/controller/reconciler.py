@@ -10,8 +10,8 @@ from ascend_operator.api.site import Site
 from ascend_operator.api.status import Controls
 from ascend_operator.controller import acceptance, report
 from ascend_operator.controller.cache import Cache, Child
-from ascend_operator.controller.desired import Desired, Recorded
-from ascend_operator.controller.effects import Effects
+from ascend_operator.controller.desired import Desired
+from ascend_operator.controller.effects import WHOLE_SERVICE, Effects
 from ascend_operator.controller.kinds import KINDS, REVISION_KIND, StoredRevision
 from ascend_operator.controller.lookups import Lookups, next_event_poll
 from ascend_operator.controller.model_cache import ModelCache
@@ -23,7 +23,6 @@ from ascend_operator.lifecycle import events, room
 from ascend_operator.lifecycle.causes import Cause
 from ascend_operator.lifecycle.conditions import Verdict
 from ascend_operator.lifecycle.repair import RepairContext
-from ascend_operator.lifecycle.rollout import TemplateOf
 from ascend_operator.lifecycle.step import Step, next_step
 from ascend_operator.render.revision import Revision
 from ascend_runtime import contract
@@ -59,12 +58,12 @@ class _Decision(NamedTuple):
 
     step: Step
     desired: Desired
-    template_of: TemplateOf
     downloads: ModelCache
 
 
-def _seeks_room(service: ServiceSnapshot, recorded: Recorded, desired: Desired) -> bool:
+def _seeks_room(service: ServiceSnapshot, desired: Desired) -> bool:
     """Whether a new instance waits for devices while an old one holds some."""
+    recorded = desired.recorded
     new = [r for r in recorded.instances if desired.goal.is_met_by(r, recorded.template_of)]
     # The records are those of the last step, so the pods may know it first.
     is_waiting = any(map(room.lacks_room, new)) or any(p.unschedulable for p in service.engine_pods)
@@ -75,20 +74,13 @@ def _status_for(
     service: ServiceSnapshot, accepted: Verdict, decision: _Decision, memory: _Memory
 ) -> tuple[dict[str, Verdict], Object]:
     """The conditions and the other fields that record a decision."""
-    step, desired, template_of, downloads = decision
-    routers, scaler = report.routing(service, desired, memory.refused), memory.scaler
+    step, desired, downloads = decision
+    refusal, scaler = memory.refused.get(WHOLE_SERVICE), memory.scaler
     is_asleep = bool(scaler and scaler.is_asleep)
     verdicts = report.verdicts(
-        service,
-        accepted,
-        desired,
-        step,
-        template_of,
-        routers,
-        downloads.records,
-        is_asleep=is_asleep,
+        service, accepted, desired, step, refusal, downloads.records, is_asleep=is_asleep
     )
-    fields = report.fields(service, desired, step, downloads.records)
+    fields = report.fields(service, desired, step) | {"downloads": downloads.records or None}
     fields["unaccepted_spec"] = None if accepted.status == "True" else service.hashed_spec
     if scaler:
         is_rolling = verdicts["Progressing"].reason == "RollingOut"
@@ -146,7 +138,10 @@ class Reconciler:
             return acceptance.RETRY_SECONDS
         delays = [next_event_poll(service.pods + service.deployment_pods, time.time())]
         if in_force := outcome.accepted or acceptance.still_in_force(service, self._site):
-            delays += await self._serve(service, outcome.verdict, in_force, effects, memory)
+            decision = await self._decide(service, *in_force, memory)
+            status = _status_for(service, outcome.verdict, decision, memory)
+            if await self._record(service, *status):
+                delays += await self._act(service, decision, effects, memory)
         else:
             await self._record(service, report.without_revision(service, outcome.verdict), {})
         for pod in service.pods:
@@ -182,20 +177,6 @@ class Reconciler:
         adoptable = {child.uid async for raw in live if (child := Child.of("Pod", raw)).adoptable}
         return not adoptable <= {pod.uid for pod in service.pods}
 
-    async def _serve(
-        self,
-        service: ServiceSnapshot,
-        accepted: Verdict,
-        in_force: tuple[Revision, Controls],
-        effects: Effects,
-        memory: _Memory,
-    ) -> list[float]:
-        """Decide on a step, record it and carry it out. Returns when to look again."""
-        decision = await self._decide(service, *in_force, memory)
-        if not await self._record(service, *_status_for(service, accepted, decision, memory)):
-            return []
-        return await self._act(service, decision, effects, memory)
-
     async def _decide(
         self, service: ServiceSnapshot, revision: Revision, controls: Controls, memory: _Memory
     ) -> _Decision:
@@ -204,9 +185,10 @@ class Reconciler:
         elif memory.scaler is None:
             key = service.owner.namespace, service.owner.name
             memory.scaler = Scaler(service.status, partial(self._cache.on_change, key))
-        recorded, keys = Recorded.of(service), self._cache.gateway_keys
-        desired = Desired.of(service, recorded, revision, controls, self._site, keys, memory.scaler)
-        if _seeks_room(service, recorded, desired):
+        keys = self._cache.gateway_keys
+        desired = Desired.of(service, revision, controls, self._site, keys, memory.scaler)
+        recorded = desired.recorded
+        if _seeks_room(service, desired):
             rival = await self._lookups.rival(service, self._cache.services)
             desired = replace(desired, goal=replace(desired.goal, rival=rival))
         downloads = ModelCache(service, recorded.instances, desired.goal)
@@ -222,15 +204,16 @@ class Reconciler:
             blockers,
             RepairContext(time.time(), controls.repair, self._cache.faults, service.owner.uid),
         )
-        return _Decision(step, desired, recorded.template_of, downloads)
+        return _Decision(step, desired, downloads)
 
     async def _act(
         self, service: ServiceSnapshot, decision: _Decision, effects: Effects, memory: _Memory
     ) -> list[float]:
-        step, desired, template_of, downloads = decision
+        """Carry out a step that status has recorded. Returns when to look again."""
+        step, desired, downloads = decision
         in_use = desired.revisions_in_use(step.instances)
         memory.revisions = {name: each for name, each in service.stored.items() if name in in_use}
-        await effects.carry_out(step, desired, template_of)
+        await effects.carry_out(step, desired)
         await effects.tell_routers(memory.scaler.wake if memory.scaler else "")
         for pod in downloads.missing_pods(self._site):
             await effects.create_task_pod(pod)

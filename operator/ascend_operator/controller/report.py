@@ -1,43 +1,39 @@
 """The status that a step leads to."""
 
-from collections.abc import Mapping
 from dataclasses import replace
 
 from ascend_operator.api.base import Object
 from ascend_operator.api.status import Download
 from ascend_operator.controller.desired import Desired
-from ascend_operator.controller.effects import WHOLE_SERVICE
-from ascend_operator.controller.kinds import DeploymentState
-from ascend_operator.controller.snapshot import ServiceSnapshot
+from ascend_operator.controller.snapshot import S, ServiceSnapshot, Snapshot
 from ascend_operator.lifecycle import conditions, downloads
 from ascend_operator.lifecycle.causes import Cause, Reason, refusal_reason
 from ascend_operator.lifecycle.conditions import Routing, Verdict
-from ascend_operator.lifecycle.rollout import TemplateOf
 from ascend_operator.lifecycle.step import Step
 from ascend_operator.plan import names
 
 
-def progress(
-    outdated: list[Object], deployments: Mapping[str, DeploymentState], blocked: Reason
-) -> tuple[str | None, Cause | None]:
-    """The first object that is not yet as rendered, and why a Deployment cannot create pods."""
+def routing(
+    found: Snapshot[S], outdated: list[Object], refusal: Cause | None, blocked: Reason
+) -> Routing:
+    """The state of the routers, or of a gateway's pods, after the cluster's last `refusal`."""
+    deployments = found.details("Deployment")
     awaited = [f"{item['kind']} {item['metadata']['name']}" for item in outdated]
     awaited += [f"Deployment {name}" for name, state in deployments.items() if not state.complete]
     failures = (state.failure for state in deployments.values() if state.failure)
-    causes = (Cause(refusal_reason(failure, blocked), failure) for failure in failures)
-    return next(iter(awaited), None), next(causes, None)
-
-
-def routing(service: ServiceSnapshot, desired: Desired, refused: Mapping[str, Cause]) -> Routing:
-    """The state of the routers, given what the cluster last `refused`."""
-    awaited, failure = progress(desired.outdated, service.details("Deployment"), "RouterBlocked")
     return Routing(
-        pods=service.deployment_pods,
-        exposed=service.get("Service", service.owner.name) is not None,
-        awaited=awaited,
-        refusal=refused.get(WHOLE_SERVICE),
-        pods_refused=failure,
+        pods=found.deployment_pods,
+        exposed=found.get("Service", found.owner.name) is not None,
+        awaited=next(iter(awaited), None),
+        refusal=refusal,
+        pods_refused=next((Cause(refusal_reason(why, blocked), why) for why in failures), None),
     )
+
+
+def routed(found: Snapshot[S]) -> dict[str, Verdict]:
+    """The Routed condition, which is there only with an HTTPRoute."""
+    route = found.get("HTTPRoute", found.owner.name)
+    return {"Routed": route.detail} if route else {}
 
 
 def verdicts(
@@ -45,14 +41,15 @@ def verdicts(
     accepted: Verdict,
     desired: Desired,
     step: Step,
-    template_of: TemplateOf,
-    routers: Routing,
+    refusal: Cause | None,
     fetched: list[Download],
     *,
     is_asleep: bool,
 ) -> dict[str, Verdict]:
     """The conditions of a service that has a revision in force."""
     goal, is_suspended = replace(desired.goal, trial=step.trial), desired.controls.suspend
+    routers = routing(service, desired.outdated, refusal, "RouterBlocked")
+    template_of = desired.recorded.template_of
     ready = conditions.ready(
         step.instances, goal, template_of, routers, suspended=is_suspended, asleep=is_asleep
     )
@@ -61,9 +58,7 @@ def verdicts(
     if fetched:
         found |= downloads.verdicts(fetched, ready, progressing)
     found["RolledOut"] = conditions.rolled_out(accepted, found["Progressing"], routers)
-    found |= conditions.engines_guarded(service.engine_pods)
-    if route := service.get("HTTPRoute", service.owner.name):
-        found["Routed"] = route.detail
+    found |= conditions.engines_guarded(service.engine_pods) | routed(service)
     if desired.revision.kv_pool:
         master = service.get("Deployment", names.kv_pool(service.owner.name))
         is_up = bool(master and master.detail.ready_replicas)
@@ -71,10 +66,8 @@ def verdicts(
     return found
 
 
-def fields(
-    service: ServiceSnapshot, desired: Desired, step: Step, fetched: list[Download]
-) -> Object:
-    """The rest of its status."""
+def fields(service: ServiceSnapshot, desired: Desired, step: Step) -> Object:
+    """The rest of its status that follows from the step."""
     owner, revision, replicas = service.owner, desired.revision, desired.asked
     counts = {
         role: f"{conditions.count(step.instances, role, 'Ready')}/{wanted}"
@@ -93,7 +86,6 @@ def fields(
         "prefill": counts.get("prefill"),
         "decode": counts["decode"],
         "instances": step.instances,
-        "downloads": fetched or None,
         "last_epoch": step.last_epoch,
     }
 

@@ -1,8 +1,10 @@
-"""One service and what it owns, as the cache has them at the start of a reconciliation."""
+"""A service or a gateway with what it owns, as the cache has them when a reconciliation starts."""
 
 from collections.abc import Mapping
+from typing import Generic, TypeVar
 
 from ascend_operator.api.base import Object
+from ascend_operator.api.gateway import GatewayStatus
 from ascend_operator.api.status import Status
 from ascend_operator.controller.cache import Child
 from ascend_operator.controller.kinds import REVISION_KIND, StoredRevision
@@ -12,42 +14,72 @@ from ascend_operator.plan import identity, names
 from ascend_operator.render.objects import Owner
 from ascend_operator.render.revision import Revision, UnknownFormatError
 
+S = TypeVar("S", Status, GatewayStatus)
+# By kind and name, the objects that have a service's or a gateway's label.
+Labelled = Mapping[tuple[str, str], Child]
 
-class ServiceSnapshot:
+
+class Snapshot(Generic[S]):
+    """What services and gateways have in common."""
+
+    def __init__(self, raw: Object, labelled: Labelled, status_type: type[S]) -> None:
+        metadata = raw["metadata"]
+        self.raw = raw
+        place = metadata["name"], metadata["namespace"], metadata["uid"]
+        self.owner = Owner(*place, metadata.get("labels", {}), raw["kind"])
+        self.generation: int = metadata["generation"]
+        self.status: S = status_type.model_validate(raw.get("status", {}))
+        readable = {key: child for key, child in labelled.items() if not child.problem}
+        self.children = {key: c for key, c in readable.items() if c.owner == self.owner.uid}
+        self.labelled_pods: list[Pod] = [c.detail for key, c in readable.items() if key[0] == "Pod"]
+        self.deployment_pods = [pod for pod in self.labelled_pods if pod.role and not pod.instance]
+
+    def get(self, kind: str, name: str) -> Child | None:
+        """One child, if there is one."""
+        return self.children.get((kind, name))
+
+    def child_for(self, item: Object) -> Child | None:
+        """The child that a rendered object stands for, if it exists."""
+        return self.get(item["kind"], item["metadata"]["name"])
+
+    def is_outdated(self, item: Object) -> bool:
+        """Whether the cluster lacks a rendered object, or has it otherwise."""
+        return not ((known := self.child_for(item)) and known.is_as_applied(item))
+
+    def details(self, kind: str) -> Object:
+        """What is known of each child of one kind, by name."""
+        return {name: c.detail for (found, name), c in self.children.items() if found == kind}
+
+
+class ServiceSnapshot(Snapshot[Status]):
     """A service with its children, counting those that it is about to adopt.
 
     `remembered` holds the revisions that were last in use, in case one has been deleted.
     """
 
     def __init__(
-        self,
-        raw: Object,
-        labelled: Mapping[tuple[str, str], Child],
-        remembered: Mapping[str, StoredRevision],
+        self, raw: Object, labelled: Labelled, remembered: Mapping[str, StoredRevision]
     ) -> None:
-        metadata = raw["metadata"]
-        self.raw = raw
-        labels = metadata.get("labels", {})
-        self.owner = Owner(metadata["name"], metadata["namespace"], metadata["uid"], labels)
-        self.generation: int = metadata["generation"]
-        self.status = Status.model_validate(raw.get("status", {}))
+        super().__init__(raw, labelled, Status)
+        ours = "", self.owner.uid
         self.malformed = {
-            key: child.problem
-            for key, child in labelled.items()
-            if child.problem and child.owner in ("", self.owner.uid)
+            k: c.problem for k, c in labelled.items() if c.problem and c.owner in ours
         }
-        labelled = {key: child for key, child in labelled.items() if not child.problem}
-        self.children = {
-            key: child
-            for key, child in labelled.items()
-            if child.owner == self.owner.uid or child.adoptable
-        }
-        pods: list[Pod] = [child.detail for (kind, _), child in labelled.items() if kind == "Pod"]
+        self.children |= {key: child for key, child in labelled.items() if child.adoptable}
         self.pods: list[Pod] = list(self.details("Pod").values())
-        self.deployment_pods = [pod for pod in pods if pod.role and not pod.instance]
         # Pods of a deleted namesake may still be draining, and must share no name with ours.
-        self.last_epoch = max([self.status.last_epoch, *(pod.epoch for pod in pods)])
-        self.stored: dict[str, StoredRevision] = {**remembered, **self.details(REVISION_KIND)}
+        self.last_epoch = max([self.status.last_epoch, *(pod.epoch for pod in self.labelled_pods)])
+        self.stored = dict(remembered)
+        self._read_revisions()
+
+    def see_revision(self, live: Object) -> None:
+        """Take in a ControllerRevision that the API server has just answered with."""
+        if not (child := Child.of(REVISION_KIND, live)).problem:
+            self.children[REVISION_KIND, live["metadata"]["name"]] = child
+            self._read_revisions()
+
+    def _read_revisions(self) -> None:
+        self.stored |= self.details(REVISION_KIND)
         self.last_revision_number = max((entry.number for entry in self.stored.values()), default=0)
         # The oldest comes first.
         self.revisions: dict[str, Revision] = {}
@@ -105,17 +137,3 @@ class ServiceSnapshot:
         running = {pod.template for pod in self.pods}
         latest_first = reversed(self.revisions.values())
         return next((r for r in latest_first if r.templates["decode"].hash in running), None)
-
-    def get(self, kind: str, name: str) -> Child | None:
-        """One child, if the service has it."""
-        return self.children.get((kind, name))
-
-    def child_for(self, item: Object) -> Child | None:
-        """The child that a rendered object stands for, if it exists."""
-        return self.get(item["kind"], item["metadata"]["name"])
-
-    def details(self, kind: str) -> Object:
-        """What is known of each child of one kind, by name."""
-        return {
-            name: child.detail for (found, name), child in self.children.items() if found == kind
-        }

@@ -5,26 +5,23 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from ascend_operator.admission.gateway_review import review_gateway
-from ascend_operator.api.base import GATEWAY_KIND, Object
+from ascend_operator.api.base import Object
 from ascend_operator.api.gateway import GatewaySpec, GatewayStatus
 from ascend_operator.api.site import Site
 from ascend_operator.controller import report
-from ascend_operator.controller.cache import Cache, Child
-from ascend_operator.controller.kinds import KINDS
+from ascend_operator.controller.cache import Cache
 from ascend_operator.controller.lookups import Lookups, next_event_poll
 from ascend_operator.controller.queue import Key
 from ascend_operator.controller.refusals import RefusedError
+from ascend_operator.controller.snapshot import Snapshot
 from ascend_operator.controller.writer import Writer
-from ascend_operator.controller.writes.children import is_as_applied
 from ascend_operator.lifecycle import conditions, events
 from ascend_operator.lifecycle import gateway as verdicts
 from ascend_operator.lifecycle.causes import Cause
-from ascend_operator.lifecycle.conditions import Routing, Verdict
-from ascend_operator.lifecycle.observed import Pod
+from ascend_operator.lifecycle.conditions import Verdict
 from ascend_operator.plan import names
 from ascend_operator.plan.gateway import Offer, resolve
 from ascend_operator.render import gateway as render
-from ascend_operator.render.objects import Owner
 from ascend_runtime.kube import Kube
 from ascend_runtime.router.front import gateway_keys
 
@@ -32,6 +29,7 @@ _RETRY_SECONDS = 10
 # The ConfigMap and the Service. If one is refused, what follows could expose an open gateway.
 _ENTRANCE = 2
 _UNSEEN = Verdict("Unknown", "")
+_Snapshot = Snapshot[GatewayStatus]
 
 
 @dataclass
@@ -48,26 +46,13 @@ class _Memory:
     refusal: Cause | None = None
 
 
-@dataclass
-class _Snapshot:
-    raw: Object
-    owner: Owner
-    status: GatewayStatus
-    children: dict[tuple[str, str], Child]
-    pods: list[Pod]
-
-    def child_for(self, item: Object) -> Child | None:
-        return self.children.get((item["kind"], item["metadata"]["name"]))
-
-
 class GatewayReconciler:
     """Reconciles any gateway from a cache of gateways and their children."""
 
     def __init__(
         self, kube: Kube, cache: Cache, writer: Writer, site: Site, offers: Mapping[Key, Offer]
     ) -> None:
-        self._kube, self._cache, self._writer = kube, cache, writer
-        self._site, self._offers = site, offers
+        self._cache, self._writer, self._site, self._offers = cache, writer, site, offers
         self._lookups = Lookups(kube, reads_nodes=False)
         self._memory: dict[Key, _Memory] = {}
 
@@ -80,59 +65,46 @@ class GatewayReconciler:
         memory = self._memory.get(key)
         if memory is None or memory.uid != raw["metadata"]["uid"]:
             memory = self._memory[key] = _Memory(raw["metadata"]["uid"])
-        gateway = await self._snapshot(key, raw)
+        gateway = Snapshot(raw, self._cache.children.get(key, {}), GatewayStatus)
+        gateway.deployment_pods = await self._lookups.completed(key[0], gateway.labelled_pods, {})
         await self._accept(gateway, memory)
         if memory.spec is None:
-            refused = conditions.not_accepted(memory.accepted)
-            found = {"Accepted": memory.accepted, "Ready": refused, "RolledOut": refused}
-            await self._record(gateway, found, {})
+            await self._record_blocked(gateway, memory, conditions.not_accepted(memory.accepted))
             return None
         before = memory.refusal
         try:
             public_keys = await self._public_keys(gateway, memory)
         except RefusedError as error:
             blocked = Verdict("False", *error.cause("WriteRefused"))
-            found = {"Accepted": memory.accepted, "Ready": blocked, "RolledOut": blocked}
-            await self._record(gateway, found, {})
+            await self._record_blocked(gateway, memory, blocked)
             return _RETRY_SECONDS
         has_written = await self._serve(gateway, memory, memory.spec, public_keys)
         if (memory.refusal is None) != (before is None):
             return 0
-        return _RETRY_SECONDS if has_written else next_event_poll(gateway.pods, time.time())
+        poll = next_event_poll(gateway.deployment_pods, time.time())
+        return _RETRY_SECONDS if has_written else poll
 
-    async def _snapshot(self, key: Key, raw: Object) -> _Snapshot:
-        metadata, labelled = raw["metadata"], self._cache.children.get(key, {})
-        labelled = {place: child for place, child in labelled.items() if not child.problem}
-        owner = Owner(key[1], key[0], metadata["uid"], metadata.get("labels", {}), GATEWAY_KIND)
-        pods = [child.detail for (kind, _), child in labelled.items() if kind == "Pod"]
-        return _Snapshot(
-            raw,
-            owner,
-            GatewayStatus.model_validate(raw.get("status", {})),
-            {place: child for place, child in labelled.items() if child.owner == owner.uid},
-            await self._lookups.completed(key[0], pods, {}),
-        )
+    async def _record_blocked(self, gateway: _Snapshot, memory: _Memory, why: Verdict) -> None:
+        found = {"Accepted": memory.accepted, "Ready": why, "RolledOut": why}
+        await self._writer.service.record(gateway, found, {}, events.of_gateway)
 
     async def _accept(self, gateway: _Snapshot, memory: _Memory) -> None:
-        owner, generation = gateway.owner, gateway.raw["metadata"]["generation"]
-        if generation == memory.generation:
+        if gateway.generation == memory.generation:
             return
-        found = review_gateway(owner.name, gateway.raw["spec"])
+        found = review_gateway(gateway.owner.name, gateway.raw["spec"])
         if found.spec:
             memory.spec = found.spec
             memory.accepted = Verdict("True", "Valid", "\n".join(map(str, found.warnings)))
         else:
             memory.spec = memory.spec or await self._stored_spec(gateway)
             memory.accepted = Verdict("False", "Refused", "\n".join(map(str, found.errors)))
-        memory.generation = generation
+        memory.generation = gateway.generation
 
     async def _stored_spec(self, gateway: _Snapshot) -> GatewaySpec | None:
         name = names.gateway(gateway.owner.name)
-        if ("ConfigMap", name) not in gateway.children:
+        if not gateway.get("ConfigMap", name):
             return None
-        stored = await self._kube.call(
-            "GET", KINDS["ConfigMap"].path(gateway.owner.namespace, name)
-        )
+        stored = await self._writer.api.read(("ConfigMap", gateway.owner.namespace, name))
         return GatewaySpec.model_validate_json(stored["data"][render.SPEC_KEY], extra="ignore")
 
     async def _public_keys(self, gateway: _Snapshot, memory: _Memory) -> list[str]:
@@ -142,9 +114,8 @@ class GatewayReconciler:
             memory.new_key = None
         if not memory.new_key and (not keys or _has_lost_secret(gateway, keys[-1])):
             private, public = gateway_keys.new_pair()
-            await self._writer.children.create_secret(
-                render.key_secret(gateway.owner, private, public)
-            )
+            secret = render.key_secret(gateway.owner, private, public)
+            await self._writer.children.create_secret(secret)
             memory.new_key = public
         return [*keys, memory.new_key] if memory.new_key else keys
 
@@ -155,25 +126,23 @@ class GatewayReconciler:
         owner = gateway.owner
         config, models = resolve((owner.namespace, owner.name), spec, self._offers)
         rendered = render.objects(owner, spec, config, self._site, public_keys[-1])
-        outdated = [item for item in rendered if not is_as_applied(item, gateway.child_for(item))]
-        routing = _routing(gateway, outdated, memory.refusal)
+        outdated = list(filter(gateway.is_outdated, rendered))
+        routing = report.routing(gateway, outdated, memory.refusal, "PodBlocked")
         found = {
             "Accepted": memory.accepted,
             "Ready": verdicts.ready(routing),
             "RolledOut": verdicts.rolled_out(memory.accepted, routing),
             "ModelsResolved": verdicts.models_resolved(models),
-        }
-        if route := gateway.children.get(("HTTPRoute", owner.name)):
-            found["Routed"] = route.detail
+        } | report.routed(gateway)
         # A pod that drains may still send the old key.
-        is_replaced = not routing.awaited and len(gateway.pods) == spec.replicas
+        is_replaced = not routing.awaited and len(routing.pods) == spec.replicas
         changes = {
             "url": render.url(owner, spec),
             "pods": f"{verdicts.ready_pods(routing)}/{spec.replicas}",
             "models": models,
             "public_keys": public_keys[-1:] if is_replaced else public_keys,
         }
-        if await self._record(gateway, found, changes):
+        if await self._writer.service.record(gateway, found, changes, events.of_gateway):
             memory.refusal = await self._apply(gateway, rendered, outdated)
         return bool(outdated or memory.refusal)
 
@@ -200,28 +169,8 @@ class GatewayReconciler:
                     break
         return refusals[0] if refusals else None
 
-    async def _record(self, gateway: _Snapshot, found: dict[str, Verdict], changes: Object) -> bool:
-        return await self._writer.service.record(gateway, found, changes, events.of_gateway)
-
 
 def _has_lost_secret(gateway: _Snapshot, public_key: str) -> bool:
     """The operator may not look for a Secret, so only a pod that cannot mount it tells."""
     missing = f'"{names.gateway_key(gateway.owner.name, public_key)}" not found'
-    return any(missing in (pod.trouble or "") for pod in gateway.pods)
-
-
-def _routing(gateway: _Snapshot, outdated: list[Object], refusal: Cause | None) -> Routing:
-    deployments = {
-        name: child.detail
-        for (kind, name), child in gateway.children.items()
-        if kind == "Deployment"
-    }
-    awaited, pods_refused = report.progress(outdated, deployments, "PodBlocked")
-    exposed = ("Service", gateway.owner.name) in gateway.children
-    return Routing(
-        pods=gateway.pods,
-        exposed=exposed,
-        awaited=awaited,
-        refusal=refusal,
-        pods_refused=pods_refused,
-    )
+    return any(missing in (pod.trouble or "") for pod in gateway.deployment_pods)

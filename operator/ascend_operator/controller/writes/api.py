@@ -1,7 +1,7 @@
 """The API server, as the holder of the Lease may write to it."""
 
 import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Awaitable, Callable, Iterator
 
 import aiohttp
 
@@ -27,6 +27,16 @@ def path_at(address: Address) -> str:
     return KINDS[kind].path(namespace, name)
 
 
+async def unless_conflict(write: Awaitable[Object]) -> Object | None:
+    """The answer to a write, or None if the object exists already or has changed meanwhile."""
+    try:
+        return await write
+    except ApiError as error:
+        if error.status != 409:
+            raise
+        return None
+
+
 class FencedApi:
     """Counts each write, and first calls `before_writing`, which raises once the Lease is lost."""
 
@@ -34,14 +44,13 @@ class FencedApi:
         self.kube, self.cache, self._before_writing = kube, cache, before_writing
         self.writes = 0
 
-    async def write(
-        self, method: str, path: str, body: Object, *content_type: str, **query: str
-    ) -> Object:
+    async def write(self, method: str, path: str, body: Object, *form: str, **query: str) -> Object:
+        """`form` is the content type, if that is not plain JSON."""
         self._before_writing()
         self.writes += 1
         # Nothing reads the server's warnings, and to find them it parses an apply twice.
         query |= {"fieldManager": managed_fields.MANAGER, "fieldValidation": "Ignore"}
-        return await self.kube.call(method, path, body, *content_type, **query)
+        return await self.kube.call(method, path, body, *form, **query)
 
     async def delete(self, address: Address, uid: str, grace: int | None) -> None:
         self._before_writing()

@@ -4,30 +4,18 @@ import logging
 import time
 from collections.abc import Callable, Iterable
 from datetime import UTC, datetime
-from typing import Protocol, TypeVar
 
 from ascend_operator.api.base import API_VERSION, Object
-from ascend_operator.api.gateway import GatewayStatus
-from ascend_operator.api.status import Status
+from ascend_operator.controller.snapshot import S, Snapshot
 from ascend_operator.controller.writes.api import FencedApi
 from ascend_operator.lifecycle import conditions
 from ascend_operator.lifecycle.events import Event
 from ascend_operator.render.objects import Owner
 from ascend_runtime.kube import TRANSIENT_ERRORS, ApiError, key_of, path_of
 
-S = TypeVar("S", Status, GatewayStatus)
-
 _LONGEST_EVENT = 1000
 
 log = logging.getLogger(__name__)
-
-
-class Snapshot(Protocol[S]):
-    """A service or a gateway, as a reconciliation found it."""
-
-    raw: Object
-    owner: Owner
-    status: S
 
 
 class ServiceWriter:
@@ -51,7 +39,7 @@ class ServiceWriter:
         events_between: Callable[[S, S], Iterable[Event]],
     ) -> bool:
         """Write status if it changed, and tell of what did. False if the service is gone."""
-        before, generation = found.status, found.raw["metadata"]["generation"]
+        before, generation = found.status, found.generation
         stamped = conditions.stamped(verdicts, before.conditions, generation, time.time())
         after = before.model_copy(
             update={**changes, "conditions": stamped, "observed_generation": generation}
@@ -69,21 +57,13 @@ class ServiceWriter:
 
         It fails if there is a newer version, so nothing is ever done on stale memory.
         """
-        key = key_of(service)
-        metadata = {
-            field: service["metadata"][field]
-            for field in ("name", "namespace", "uid", "resourceVersion")
-        }
-        body = {
-            "apiVersion": API_VERSION,
-            "kind": self._api.cache.owner_kind,
-            "metadata": metadata,
-            "status": status,
-        }
+        key, kind = key_of(service), service["kind"]
+        identifying = "name", "namespace", "uid", "resourceVersion"
+        metadata = {field: service["metadata"][field] for field in identifying}
+        body = {"apiVersion": API_VERSION, "kind": kind, "metadata": metadata, "status": status}
         try:
-            written = await self._api.write(
-                "PUT", f"{path_of(API_VERSION, self._api.cache.owner_kind, *key)}/status", body
-            )
+            path = f"{path_of(API_VERSION, kind, *key)}/status"
+            written = await self._api.write("PUT", path, body)
         except ApiError as error:
             if error.status in (404, 409) and not await self.refresh(key, metadata["uid"]):
                 return False
