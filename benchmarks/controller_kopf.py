@@ -1,28 +1,24 @@
 """The operator with kopf's watches of all that a service owns, for `benchmarks.controller`."""
 
-import asyncio
 from typing import Any
 
 import kopf
 
 from ascend_operator.controller import __main__ as operator
-from ascend_operator.controller import watches
-from ascend_operator.controller.cache import Cache
 from ascend_operator.controller.kinds import KINDS
 from ascend_runtime import contract
 from ascend_runtime.kube import Kube
 
 _REQUIRED = {kind: row for kind, row in KINDS.items() if not row.optional}
+_PATHS = {row.path(None) for row in _REQUIRED.values()}
+_watch = Kube.watch
 
 
-async def list_once(
-    kube: Kube, cache: Cache, kind: str, namespace: str | None, listed: asyncio.Event
-) -> None:
+async def list_once(kube: Kube, path: str, on_list: Any, *handlers: Any, **query: str) -> None:
     """An event handler is not told when kopf's list ends, so the first list is still ours."""
-    if row := _REQUIRED.get(kind):
-        found = await kube.items(row.path(namespace), labelSelector=contract.SERVICE_LABEL)
-        cache.see_children(kind, namespace, found)
-    listed.set()
+    if path not in _PATHS:
+        await _watch(kube, path, on_list, *handlers, **query)
+    on_list(await kube.items(path, **query))
 
 
 @kopf.on.startup()
@@ -38,5 +34,5 @@ async def note_child(event: Any, memo: Any, param: Any, **_arguments: Any) -> No
 if __name__ == "__main__":
     for kind, row in _REQUIRED.items():
         kopf.on.event(row.api_version, row.plural, id=kind, param=kind)(note_child)
-    watches.children = list_once  # type: ignore[assignment]
+    Kube.watch = list_once  # type: ignore[assignment]
     operator.main()

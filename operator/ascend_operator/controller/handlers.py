@@ -13,17 +13,11 @@ from ascend_operator.controller import options
 from ascend_operator.controller.replica import Replica
 
 
-class _NoDiffs(kopf.DiffBaseStorage):
+class _NoDiffs(kopf.StatusDiffBaseStorage):
     """Only change handlers need kopf's diffs, and computing one for every event is costly."""
 
     def build(self, **_arguments: Any) -> Any:
         return {}
-
-    def fetch(self, **_arguments: Any) -> None:
-        return None
-
-    def store(self, **_arguments: Any) -> None:
-        return None
 
 
 @kopf.on.startup()

@@ -14,8 +14,6 @@ from ascend_runtime import contract
 from ascend_runtime.kube import resource_path
 
 REVISION_KIND: Final = "ControllerRevision"
-# What the operator does with every owned kind, and so what the chart must grant.
-VERBS: Final = ("get", "list", "watch", "create", "patch", "delete")
 # What reading an object of the wrong shape raises.
 MALFORMED: Final = (ArithmeticError, AttributeError, LookupError, TypeError, ValueError)
 

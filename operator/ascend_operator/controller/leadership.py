@@ -25,6 +25,7 @@ class Leadership:
     def __init__(self, kube: Kube, name: str, identity: str) -> None:
         self._kube, self._name, self._identity = kube, name, identity
         self._leases = path_of("coordination.k8s.io/v1", "Lease", kube.namespace)
+        self._path = f"{self._leases}/{name}"
         self._may_act_until: float | None = None
         # Another's lease is timed on our clock, from when we saw it change.
         self._seen: tuple[str, float] = "", 0
@@ -50,7 +51,7 @@ class Leadership:
 
     async def _claim(self) -> None:
         began = time.monotonic()
-        lease = await self._kube.find(f"{self._leases}/{self._name}")
+        lease = await self._kube.find(self._path)
         if lease is None:
             body = {"metadata": {"name": self._name}, "spec": self._spec(self._identity)}
             await self._kube.call("POST", self._leases, body)
@@ -62,9 +63,7 @@ class Leadership:
                 self._seen = lease["metadata"]["resourceVersion"], time.monotonic()
             if holder and holder != self._identity and began < self._seen[1] + _LEASE_SECONDS:
                 return
-            await self._kube.call(
-                "PUT", f"{self._leases}/{self._name}", lease | {"spec": self._spec(self._identity)}
-            )
+            await self._kube.call("PUT", self._path, lease | {"spec": self._spec(self._identity)})
         self._may_act_until = began + _ACTING_SECONDS
 
     async def _attempt(self) -> None:
@@ -96,8 +95,6 @@ class Leadership:
     async def release(self) -> None:
         """Give the Lease up once all work has stopped, so that the next leader need not wait."""
         with contextlib.suppress(*TRANSIENT_ERRORS):
-            lease = await self._kube.call("GET", f"{self._leases}/{self._name}")
+            lease = await self._kube.call("GET", self._path)
             if lease["spec"].get("holderIdentity") == self._identity:
-                await self._kube.call(
-                    "PUT", f"{self._leases}/{self._name}", lease | {"spec": self._spec("")}
-                )
+                await self._kube.call("PUT", self._path, lease | {"spec": self._spec("")})

@@ -66,20 +66,16 @@ class Collector:
                 )
         yield from (conditions, phases, restarts)
 
+    def application(self) -> web.Application:
+        """/metrics and /healthz, which every replica serves, with or without the Lease."""
 
-async def serve(collector: Collector, address: str | None, port: int) -> web.AppRunner:
-    """Serve /metrics and /healthz. Every replica does, with or without the Lease."""
+        async def metrics(_request: web.Request) -> web.Response:
+            return web.Response(body=generate_latest(), content_type="text/plain")
 
-    async def metrics(_request: web.Request) -> web.Response:
-        return web.Response(body=generate_latest(), content_type="text/plain")
+        async def health(_request: web.Request) -> web.Response:
+            return web.Response(text="ok")
 
-    async def health(_request: web.Request) -> web.Response:
-        return web.Response(text="ok")
-
-    REGISTRY.register(collector)
-    application = web.Application()
-    application.add_routes([web.get("/metrics", metrics), web.get("/healthz", health)])
-    runner = web.AppRunner(application, access_log=None, shutdown_timeout=2)
-    await runner.setup()
-    await web.TCPSite(runner, address, port).start()
-    return runner
+        REGISTRY.register(self)
+        found = web.Application()
+        found.add_routes([web.get("/metrics", metrics), web.get("/healthz", health)])
+        return found

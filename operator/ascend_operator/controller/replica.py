@@ -6,19 +6,29 @@ import contextlib
 import signal
 import socket
 import uuid
-from typing import Self
+from typing import Any, Self
 
-from ascend_operator.controller import monitoring, watches, webhook
+from aiohttp import web
+
+from ascend_operator.controller import monitoring, webhook
 from ascend_operator.controller.cache import Cache
 from ascend_operator.controller.gateways.runner import Gateways
 from ascend_operator.controller.kinds import KINDS
 from ascend_operator.controller.leadership import Leadership
 from ascend_operator.controller.queue import Key, Queue
 from ascend_operator.controller.reconciler import Reconciler
+from ascend_operator.controller.watches import Watches
 from ascend_operator.controller.writer import Writer
 from ascend_runtime.kube import Kube
 
 _WORKERS = 16
+
+
+async def _serve(stack: contextlib.AsyncExitStack, served: web.Application, **site: Any) -> None:
+    runner = web.AppRunner(served, access_log=None, shutdown_timeout=2)
+    await runner.setup()
+    stack.push_async_callback(runner.cleanup)
+    await web.TCPSite(runner, **site).start()
 
 
 class Replica:
@@ -55,20 +65,17 @@ class Replica:
             identity = f"{socket.gethostname()}_{uuid.uuid4().hex[:8]}"
             leadership = Leadership(kube, flags.lease, identity)
             writer = Writer(kube, self.cache, leadership.stop_unless_held)
-            collector = monitoring.Collector(self.cache, self._queue, writer, leadership)
-            probes = await monitoring.serve(collector, flags.metrics_address, flags.metrics_port)
-            stack.push_async_callback(probes.cleanup)
+            probes = monitoring.Collector(self.cache, self._queue, writer, leadership).application()
+            await _serve(stack, probes, host=flags.metrics_address, port=flags.metrics_port)
             if flags.certificates:
-                hook = await webhook.serve(flags.site, kube, flags.webhook_port, flags.certificates)
-                stack.push_async_callback(hook.cleanup)
+                hook, tls = webhook.application(flags.site, kube), webhook.tls(flags.certificates)
+                await _serve(stack, hook, port=flags.webhook_port, ssl_context=tls)
             stack.push_async_callback(leadership.release)
             await leadership.acquire()
             await self._lead(kube, writer, leadership)
 
     async def _lead(self, kube: Kube, writer: Writer, leadership: Leadership) -> None:
         flags, cache = self._flags, self.cache
-        namespaces = flags.namespace or [None]
-        gateways = Gateways(kube, cache, flags.site, namespaces, leadership.stop_unless_held)
         reconciler = Reconciler(kube, cache, writer, flags.site, reads_nodes=flags.read_nodes)
 
         async def reconcile(key: Key) -> float | None:
@@ -80,14 +87,13 @@ class Replica:
         with contextlib.closing(reconciler):
             async with asyncio.TaskGroup() as tasks:
                 tasks.create_task(leadership.keep())
-                listed = gateways.start(tasks)
-                listed += watches.start_children(tasks, kube, cache, KINDS, namespaces)
-                if namespace := flags.device_reports:
-                    listed.append(asyncio.Event())
-                    tasks.create_task(watches.device_reports(kube, cache, namespace, listed[-1]))
+                watches = Watches(kube, tasks, flags.namespace or [None])
+                gateways = Gateways(watches, cache, flags.site, leadership.stop_unless_held)
+                watches.children(cache, KINDS)
+                if flags.device_reports:
+                    watches.device_reports(cache, flags.device_reports)
                 # A pod that is merely not listed yet would look lost.
-                for event in listed:
-                    await event.wait()
+                await watches.until_listed()
                 for _ in range(_WORKERS):
                     tasks.create_task(self._queue.work(reconcile))
                 self._is_working.set()

@@ -40,8 +40,8 @@ log = logging.getLogger(__name__)
 
 class Scaler:
     def __init__(self, status: Status, on_change: Callable[[], None]) -> None:
-        self._shown, self._shown_at = status.autoscaling or Autoscaling(), 0.0
-        headroom = self._shown.headroom or forecast.FIRST_HEADROOM
+        self.status, self._shown_at = status.autoscaling or Autoscaling(), 0.0
+        headroom = self.status.headroom or forecast.FIRST_HEADROOM
         self._state = decision.State({}, active_at=time.time(), first_headroom=headroom)
         self._on_change, self._changed = on_change, asyncio.Event()
         self._controls, self._may_shrink = Controls(), True
@@ -50,21 +50,13 @@ class Scaler:
         self._models: tuple[str, ...] = ()
         self._sizing: decision.Sizing | None = None
         self._missed, self._silent = 0, ""
-        self._work: Mapping[str, int] = {}
+        # By instance, the tokens that it holds or owes.
+        self.work: Mapping[str, int] = {}
         self._task: asyncio.Task[None] | None = None
 
     def stop(self) -> None:
         if self._task:
             self._task.cancel()
-
-    @property
-    def work(self) -> Mapping[str, int]:
-        """By instance, the tokens that it holds or owes."""
-        return self._work
-
-    @property
-    def status(self) -> Autoscaling:
-        return self._shown
 
     def replicas(
         self, controls: Controls, otherwise: Mapping[str, int], *, at_least: Mapping[str, int]
@@ -124,7 +116,7 @@ class Scaler:
             bounds=(self._controls.autoscale or {}).get(name),
             ranks_per_instance=engine.get("parallelism", {}).get("data", 1),
             slots=int(engine["args"].get("--max-num-seqs") or DEFAULT_SEQUENCES),
-            start_seconds=(self._shown.start_seconds or {}).get(name, _ASSUMED_START_SECONDS),
+            start_seconds=(self.status.start_seconds or {}).get(name, _ASSUMED_START_SECONDS),
             is_starting=bool(own) and not any(record.phase == "Ready" for record in own),
             lacks_devices=any(map(room.lacks_room, own)),
         )
@@ -136,8 +128,8 @@ class Scaler:
             if record.phase == "Ready" and (key := (record.name, record.epoch)) in starting:
                 placed = (p.placed_at for p in service.engine_pods if (p.instance, p.epoch) == key)
                 seconds = max(1, round(time.time() - max(starting[key].since, *placed, 0)))
-                known = (self._shown.start_seconds or {}) | {record.role: seconds}
-                self._shown = self._shown.model_copy(update={"start_seconds": known})
+                known = (self.status.start_seconds or {}) | {record.role: seconds}
+                self.status = self.status.model_copy(update={"start_seconds": known})
 
     @property
     def wake(self) -> str:
@@ -182,7 +174,7 @@ class Scaler:
             await self._changed.wait()
             return
         report, silent = await reader.read(self._routers)
-        self._work = reader.work
+        self.work = reader.work
         self._take(report, silent)
         if silent or report.in_flight or report.load.arrivals:
             await asyncio.sleep(REPORT_SECONDS)
@@ -219,7 +211,7 @@ class Scaler:
         elif sizing:
             figures["load"] = explanation.load(sizing)
             figures["next_step"] = explanation.next_step(sizing, state, self._roles)
-        self._shown, self._shown_at = self._shown.model_copy(update=figures), now
+        self.status, self._shown_at = self.status.model_copy(update=figures), now
 
     async def _rest(self, reader: LoadReader) -> None:
         """Wait for a request, a change, or the next moment at which a count could fall."""

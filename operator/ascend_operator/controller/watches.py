@@ -5,7 +5,7 @@ import logging
 import time
 from collections.abc import Callable, Iterable
 from functools import partial
-from typing import NoReturn
+from itertools import product
 
 from ascend_operator.api.base import OWNER_LABELS, Object
 from ascend_operator.controller.cache import Cache
@@ -24,7 +24,7 @@ class CannotWatchError(Exception):
     """The cluster lacks a kind that the operator needs, or forbids reading it."""
 
 
-def retrying(path: str, listed: asyncio.Event, *, optional: bool) -> Callable[[Exception], float]:
+def _retrying(path: str, listed: asyncio.Event, *, optional: bool) -> Callable[[Exception], float]:
     """Handles a watch's errors. A kind that is optional and absent counts as listed."""
     give_up_at = time.monotonic() + _GRANT_SECONDS
 
@@ -46,58 +46,60 @@ def retrying(path: str, listed: asyncio.Event, *, optional: bool) -> Callable[[E
     return seconds_to_wait
 
 
-async def children(
-    kube: Kube, cache: Cache, kind: str, namespace: str | None, listed: asyncio.Event
-) -> NoReturn:
-    """Follow one owned kind. `listed` is set once the cache has it, or the cluster has none."""
+class Watches:
+    """Runs watches as tasks of a group, in each of the operator's namespaces."""
 
-    def on_list(items: list[Object]) -> None:
-        cache.see_children(kind, namespace, items)
-        listed.set()
+    def __init__(self, kube: Kube, tasks: asyncio.TaskGroup, namespaces: list[str | None]) -> None:
+        self.kube, self.tasks, self.namespaces = kube, tasks, namespaces
+        self._listed: list[asyncio.Event] = []
 
-    path = KINDS[kind].path(namespace)
-    on_error = retrying(path, listed, optional=bool(KINDS[kind].optional))
-    on_event = partial(cache.see_child, kind)
-    await kube.watch(
-        path, on_list, on_event, on_error, labelSelector=OWNER_LABELS[cache.owner_kind]
-    )
+    def follow(
+        self,
+        path: str,
+        on_list: Callable[[list[Object]], None],
+        on_event: Callable[[Object, bool], None],
+        optional: bool,
+        **query: str,
+    ) -> None:
+        self._listed.append(listed := asyncio.Event())
 
+        def take_list(items: list[Object]) -> None:
+            on_list(items)
+            listed.set()
 
-def start_children(
-    tasks: asyncio.TaskGroup,
-    kube: Kube,
-    cache: Cache,
-    kinds: Iterable[str],
-    namespaces: list[str | None],
-) -> list[asyncio.Event]:
-    """Follow these kinds in these namespaces. All is in the cache once every event is set."""
-    listed = {(kind, namespace): asyncio.Event() for kind in kinds for namespace in namespaces}
-    for (kind, namespace), event in listed.items():
-        tasks.create_task(children(kube, cache, kind, namespace, event))
-    return list(listed.values())
+        on_error = _retrying(path, listed, optional=optional)
+        self.tasks.create_task(self.kube.watch(path, take_list, on_event, on_error, **query))
 
+    async def until_listed(self) -> None:
+        """Wait until each watch has given its first list, or found that its kind is absent."""
+        for listed in self._listed:
+            await listed.wait()
 
-async def device_reports(
-    kube: Kube, cache: Cache, namespace: str, listed: asyncio.Event
-) -> NoReturn:
-    """Follow the ConfigMaps in which the device plugin reports each node's faults."""
+    def children(self, cache: Cache, kinds: Iterable[str]) -> None:
+        """Follow the objects of these kinds that have the label of the cache's owners."""
+        label = OWNER_LABELS[cache.owner_kind]
+        for kind, namespace in product(kinds, self.namespaces):
+            row, on_list = KINDS[kind], partial(cache.see_children, kind, namespace)
+            on_event, optional = partial(cache.see_child, kind), bool(row.optional)
+            self.follow(row.path(namespace), on_list, on_event, optional, labelSelector=label)
 
-    def on_event(raw: Object, deleted: bool) -> None:
-        name = raw["metadata"]["name"]
-        if name.startswith(devices.REPORT_PREFIX):
-            try:
-                faults = [] if deleted else devices.faults_in(raw)
-            except MALFORMED as error:
-                return log.warning("The device report %s cannot be read: %s", name, error)
-            cache.see_faults(name.removeprefix(devices.REPORT_PREFIX), faults)
+    def device_reports(self, cache: Cache, namespace: str) -> None:
+        """Follow the ConfigMaps in which the device plugin reports each node's faults."""
 
-    def on_list(items: list[Object]) -> None:
-        reported = {raw["metadata"]["name"].removeprefix(devices.REPORT_PREFIX) for raw in items}
-        for node in cache.faults.keys() - reported:
-            cache.see_faults(node, [])
-        for raw in items:
-            on_event(raw, False)
-        listed.set()
+        def on_event(raw: Object, deleted: bool) -> None:
+            name = raw["metadata"]["name"]
+            if name.startswith(devices.REPORT_PREFIX):
+                try:
+                    faults = [] if deleted else devices.faults_in(raw)
+                except MALFORMED as error:
+                    return log.warning("The device report %s cannot be read: %s", name, error)
+                cache.see_faults(name.removeprefix(devices.REPORT_PREFIX), faults)
 
-    path = path_of("v1", "ConfigMap", namespace)
-    await kube.watch(path, on_list, on_event, retrying(path, listed, optional=True))
+        def on_list(items: list[Object]) -> None:
+            nodes = {raw["metadata"]["name"].removeprefix(devices.REPORT_PREFIX) for raw in items}
+            for node in cache.faults.keys() - nodes:
+                cache.see_faults(node, [])
+            for raw in items:
+                on_event(raw, False)
+
+        self.follow(path_of("v1", "ConfigMap", namespace), on_list, on_event, optional=True)

@@ -20,29 +20,29 @@ _LARGEST_REVIEW = 7 << 20
 log = logging.getLogger(__name__)
 
 
-class _Certificate:
-    """The mounted Secret's certificate, which is loaded again once it has been renewed."""
+def tls(folder: Path) -> ssl.SSLContext:
+    """The mounted Secret's `tls.crt` and `tls.key`, which are loaded again once renewed."""
+    chain = folder / "tls.crt"
 
-    def __init__(self, folder: Path) -> None:
-        self._chain, self._key = folder / "tls.crt", folder / "tls.key"
-        self._loaded = self._chain.read_bytes()
-        self._current = self.load()
+    def load() -> tuple[bytes, ssl.SSLContext]:
+        loaded, context = chain.read_bytes(), ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
+        context.load_cert_chain(chain, folder / "tls.key")
+        return loaded, context
 
-    def load(self) -> ssl.SSLContext:
-        context = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
-        context.load_cert_chain(self._chain, self._key)
-        return context
+    loaded, current = load()
 
-    def on_handshake(
-        self, connection: ssl.SSLSocket | ssl.SSLObject, _name: str | None, _listener: object
-    ) -> None:
+    def on_handshake(connection: ssl.SSLSocket | ssl.SSLObject, *_name_and_context: object) -> None:
+        nonlocal loaded, current
         try:
-            if (chain := self._chain.read_bytes()) != self._loaded:
-                self._current, self._loaded = self.load(), chain
+            if chain.read_bytes() != loaded:
+                loaded, current = load()
                 log.info("The webhook has loaded its renewed certificate")
         except OSError as error:
             log.warning("The webhook keeps its certificate, as the new one fails: %s", error)
-        connection.context = self._current
+        connection.context = current
+
+    current.sni_callback = on_handshake
+    return current
 
 
 async def _in_force(kube: Kube, old: Object | None) -> Identity | None:
@@ -72,28 +72,18 @@ async def respond(request: Object, site: Site, kube: Kube) -> Object:
             unjudged = f"The revision in force cannot be read, so status will judge this: {error}"
             return response | {"warnings": [unjudged]}
         found = review(name, spec, site, None, running)
-    errors = found.errors
     response["warnings"] = [str(warning) for warning in found.warnings]
-    if errors:
-        message = "".join(f"\n{error}" for error in errors)
+    if message := "".join(f"\n{error}" for error in found.errors):
         response |= {"allowed": False, "status": {"code": 400, "message": message}}
     return response
 
 
-async def serve(site: Site, kube: Kube, port: int, certificates: Path) -> web.AppRunner:
-    """Listen with the `tls.crt` and `tls.key` of a folder, until the result is cleaned up."""
-
+def application(site: Site, kube: Kube) -> web.Application:
     async def validate(request: web.Request) -> web.Response:
         asked = await request.json()
         answer = {key: asked[key] for key in ("apiVersion", "kind")}
         return web.json_response(answer | {"response": await respond(asked["request"], site, kube)})
 
-    application = web.Application(client_max_size=_LARGEST_REVIEW)
-    application.router.add_post("/validate", validate)
-    certificate = _Certificate(certificates)
-    tls = certificate.load()
-    tls.sni_callback = certificate.on_handshake
-    runner = web.AppRunner(application, access_log=None, shutdown_timeout=2)
-    await runner.setup()
-    await web.TCPSite(runner, port=port, ssl_context=tls).start()
-    return runner
+    found = web.Application(client_max_size=_LARGEST_REVIEW)
+    found.router.add_post("/validate", validate)
+    return found

@@ -3,11 +3,14 @@
 import pytest
 
 from ascend_operator.api.spec import Spec
-from ascend_operator.controller.kinds import KINDS, VERBS
+from ascend_operator.controller.kinds import KINDS
 from ascend_runtime.kube import path_of
 from tests.support.chart import rendered
 from tests.unit.controller.rig import SPEC
 from tests.unit.plan.rendering import everything
+
+# What the operator does with every owned kind.
+VERBS = "get", "list", "watch", "create", "patch", "delete"
 
 
 def test_chart_grants_the_owned_kinds_and_may_change_no_other():

@@ -69,6 +69,15 @@ class Failing:
         on_error(self.error)
 
 
+async def is_listed_after(status, kind):
+    async with asyncio.TaskGroup() as tasks:
+        found = watches.Watches(Failing(status), tasks, [None])
+        found.children(Cache(lambda _key: None), [kind])
+    waiting = asyncio.create_task(found.until_listed())
+    await asyncio.sleep(0)
+    return not waiting.cancel()
+
+
 @pytest.mark.asyncio
 @pytest.mark.parametrize(
     ("kind", "status", "goes_on"),
@@ -80,13 +89,12 @@ class Failing:
     ],
 )
 async def test_only_an_optional_kind_that_is_absent_is_not_waited_for(kind, status, goes_on):
-    listed = asyncio.Event()
-    await watches.children(Failing(status), Cache(lambda _key: None), kind, None, listed)
-    assert listed.is_set() == goes_on
+    assert await is_listed_after(status, kind) == goes_on
 
 
 @pytest.mark.asyncio
 async def test_operator_that_may_not_list_a_kind_stops_and_says_so(monkeypatch):
     monkeypatch.setattr(watches, "_GRANT_SECONDS", -1)
-    with pytest.raises(watches.CannotWatchError, match="/api/v1/pods cannot be listed"):
-        await watches.children(Failing(403), Cache(lambda _key: None), "Pod", None, asyncio.Event())
+    expected = pytest.RaisesExc(watches.CannotWatchError, match="/api/v1/pods cannot be listed")
+    with pytest.RaisesGroup(expected):
+        await is_listed_after(403, "Pod")

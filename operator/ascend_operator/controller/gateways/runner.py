@@ -7,15 +7,15 @@ from functools import partial
 
 from ascend_operator.api.base import API_VERSION, GATEWAY_KIND, SERVICE_KIND, Object
 from ascend_operator.api.site import Site
-from ascend_operator.controller import watches
 from ascend_operator.controller.cache import Cache
 from ascend_operator.controller.gateways.offers import offer_of
 from ascend_operator.controller.gateways.reconciler import GatewayReconciler
 from ascend_operator.controller.kinds import MALFORMED
 from ascend_operator.controller.queue import Key, Queue
+from ascend_operator.controller.watches import Watches
 from ascend_operator.controller.writer import Writer
 from ascend_operator.plan.gateway import Offer, may_use
-from ascend_runtime.kube import TRANSIENT_ERRORS, Kube, key_of, path_of
+from ascend_runtime.kube import TRANSIENT_ERRORS, key_of, path_of
 
 _OWNED_KINDS = (
     *("ConfigMap", "Service", "ServiceAccount", "Role", "RoleBinding", "Deployment", "Pod"),
@@ -28,17 +28,15 @@ log = logging.getLogger(__name__)
 
 
 class Gateways:
-    """Until a cluster has a gateway, this costs one idle watch."""
+    """Until a cluster has a gateway, this costs one idle watch.
+
+    Once `watches` have listed, the services' cache has the keys of all gateways.
+    """
 
     def __init__(
-        self,
-        kube: Kube,
-        services: Cache,
-        site: Site,
-        namespaces: list[str | None],
-        before_writing: Callable[[], None],
+        self, watches: Watches, services: Cache, site: Site, before_writing: Callable[[], None]
     ) -> None:
-        self._kube, self._services, self._namespaces = kube, services, namespaces
+        self._watches, self._services, kube = watches, services, watches.kube
         self._queue = Queue()
         self._cache = Cache(self._queue.add, owner_kind=GATEWAY_KIND)
         self._offers: dict[Key, Offer] = {}
@@ -46,17 +44,10 @@ class Gateways:
         self._reconciler = GatewayReconciler(kube, self._cache, writer, site, self._offers)
         self._has_any = asyncio.Event()
         self._is_working = False
-
-    def start(self, tasks: asyncio.TaskGroup) -> list[asyncio.Event]:
-        """The events are set once the services' cache has the keys of all gateways."""
-        listed = [asyncio.Event() for _ in self._namespaces]
-        for namespace, event in zip(self._namespaces, listed, strict=True):
+        for namespace in watches.namespaces:
             path = path_of(API_VERSION, GATEWAY_KIND, namespace)
-            on_list = partial(self._see_all, namespace, event)
-            on_error = watches.retrying(path, event, optional=True)
-            tasks.create_task(self._kube.watch(path, on_list, self._see, on_error))
-        tasks.create_task(self._work(tasks))
-        return listed
+            watches.follow(path, partial(self._see_all, namespace), self._see, optional=True)
+        watches.tasks.create_task(self._work())
 
     def note_service(self, key: Key) -> None:
         """Call this after each reconciliation of a service."""
@@ -77,14 +68,13 @@ class Gateways:
                 if may_use(gateway, key[0], named):
                     self._queue.add(gateway)
 
-    def _see_all(self, namespace: str | None, listed: asyncio.Event, items: list[Object]) -> None:
+    def _see_all(self, namespace: str | None, items: list[Object]) -> None:
         present = {raw["metadata"]["uid"] for raw in items}
         for key, raw in list(self._cache.services.items()):
             if namespace in (None, key[0]) and raw["metadata"]["uid"] not in present:
                 self._see(raw, deleted=True)
         for raw in items:
             self._see(raw, deleted=False)
-        listed.set()
 
     def _see(self, raw: Object, deleted: bool) -> None:
         key = key_of(raw)
@@ -98,11 +88,11 @@ class Gateways:
             for service in self._services.services:
                 self._services.on_change(service)
 
-    async def _work(self, tasks: asyncio.TaskGroup) -> None:
+    async def _work(self) -> None:
         await self._has_any.wait()
-        kube, cache = self._kube, self._cache
-        for event in watches.start_children(tasks, kube, cache, _OWNED_KINDS, self._namespaces):
-            await event.wait()
+        own = Watches(self._watches.kube, self._watches.tasks, self._watches.namespaces)
+        own.children(self._cache, _OWNED_KINDS)
+        await own.until_listed()
         # A service that kopf has yet to list would be taken out of its gateways.
         while not await self._knows_every_service():
             await asyncio.sleep(_CATCH_UP_SECONDS)
@@ -110,12 +100,12 @@ class Gateways:
         for key in self._services.services:
             self.note_service(key)
         for _ in range(_WORKERS):
-            tasks.create_task(self._queue.work(self._reconciler.reconcile))
+            own.tasks.create_task(self._queue.work(self._reconciler.reconcile))
 
     async def _knows_every_service(self) -> bool:
         try:
-            for namespace in self._namespaces:
-                found = self._kube.each(path_of(API_VERSION, SERVICE_KIND, namespace))
+            for namespace in self._watches.namespaces:
+                found = self._watches.kube.each(path_of(API_VERSION, SERVICE_KIND, namespace))
                 if not {key_of(raw) async for raw in found} <= self._services.services.keys():
                     return False
         except TRANSIENT_ERRORS:
