@@ -6,6 +6,7 @@ from unittest.mock import AsyncMock
 
 import pytest
 
+from ascend_operator.api.base import SERVICE_KIND
 from ascend_operator.cli.commands import wait
 from ascend_operator.cli.errors import CommandError
 
@@ -22,17 +23,17 @@ async def follow(monkeypatch, states):
     """Each look at the service takes ten seconds of a clock that the test controls."""
     clock = argparse.Namespace(now=0, monotonic=lambda: clock.now)
 
-    async def fetch(*_arguments):
+    async def find(_path):
         clock.now += 10
         found = [dict(zip(("type", "status", "reason"), c, strict=True)) for c in next(states)]
+        metadata = {"name": "chat", "namespace": "default", "generation": 1}
         status = {"observedGeneration": 1, "conditions": found}
-        return {"metadata": {"name": "chat", "generation": 1}, "status": status}, []
+        return {"kind": SERVICE_KIND, "metadata": metadata, "status": status}
 
     monkeypatch.setattr(wait, "time", clock)
     monkeypatch.setattr(wait, "_POLL_SECONDS", 0)
-    monkeypatch.setattr(wait.status, "fetch", fetch)
-    monkeypatch.setattr(wait.gateways, "find", AsyncMock(return_value=None))
-    return await wait.run(None, "default", argparse.Namespace(name="chat", timeout=None))
+    kube = argparse.Namespace(find=find, items=AsyncMock(return_value=[]))
+    return await wait.run(kube, "default", argparse.Namespace(name="chat", timeout=None))
 
 
 async def test_a_claim_that_comes_a_moment_later_is_waited_for(monkeypatch):

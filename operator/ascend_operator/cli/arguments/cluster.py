@@ -1,37 +1,27 @@
 """The commands that work on the current cluster."""
 
-import argparse
-import importlib
 import re
+from argparse import ArgumentParser, ArgumentTypeError
+from functools import partial
 from typing import Any
 
 from ascend_operator.cli import options, terminal
+from ascend_operator.cli.arguments import call
 from ascend_operator.engines.connectors import FFN_CONNECTORS
 
 
-def _in_cluster(module: str) -> Any:
-    def run(arguments: argparse.Namespace) -> int:
-        from ascend_operator.cli import connect
-
-        command = importlib.import_module(f"ascend_operator.cli.commands.{module}")
-        return connect.run(command.run, arguments)
-
-    return run
-
-
-def add_command(commands: Any, name: str, summary: str) -> argparse.ArgumentParser:
-    """A command whose work is `run(kube, namespace, arguments)` in the module of its name."""
-    parser: argparse.ArgumentParser = commands.add_parser(name, help=summary, description=summary)
+def add_command(commands: Any, name: str, summary: str, module: str = "") -> ArgumentParser:
+    """A command whose work is `run` in a module, by default the one of its name."""
+    parser: ArgumentParser = commands.add_parser(name, help=summary, description=summary)
     parser.add_argument("-n", "--namespace", help="default: the current context's")
     parser.add_argument("--kubeconfig")
-    parser.set_defaults(run=_in_cluster(name))
+    parser.set_defaults(run=partial(call, f"{module or name}:run"))
     return parser
 
 
 def _add_qualify(commands: Any) -> None:
-    add = add_command(
-        commands, "qualify", "Check the cluster's NPUs, and write a report"
-    ).add_argument
+    summary = "Check the cluster's NPUs, and write a report"
+    add = add_command(commands, "qualify", summary).add_argument
     for flag, choices in (
         ("--steps", ("operators", "transfer", "dbo", "graphs", "gsm8k")),
         ("--modes", ("D2D", "D2H", "Pool")),
@@ -55,21 +45,13 @@ def _add_qualify(commands: Any) -> None:
 
 def _above_zero(text: str) -> float:
     if not re.fullmatch(r"[0-9]{0,6}\.?[0-9]{1,6}", text) or not float(text):
-        raise argparse.ArgumentTypeError(f"{text!r} is not a number above 0, such as 0.5 or 2")
+        raise ArgumentTypeError(f"{text!r} is not a number above 0, such as 0.5 or 2")
     return float(text)
 
 
 def _add_bench(commands: Any) -> None:
     summary = "Measure a service with vLLM's benchmark, from a pod without NPUs"
-    parser, measure = add_command(commands, "bench", summary), _in_cluster("bench.command")
-
-    def run(arguments: argparse.Namespace) -> int:
-        from ascend_operator.cli.commands.bench import command
-
-        command.check(arguments)
-        return command.show_saved(arguments) if arguments.load else int(measure(arguments))
-
-    parser.set_defaults(run=run)
+    parser = add_command(commands, "bench", summary, "bench.command")
     source, add = parser.add_mutually_exclusive_group(required=True), parser.add_argument
     source.add_argument("name", nargs="?", metavar="NAME")
     options.takes_files(source.add_argument("--load", metavar="F", help="show a saved run instead"))
@@ -108,23 +90,10 @@ def _add_cache(commands: Any) -> None:
     terminal.add_output_option(parser)
 
 
-def _add_doctor(commands: Any) -> None:
-    def run(arguments: argparse.Namespace) -> int:
-        from ascend_operator.cli.commands.doctor import command
-
-        return command.run(arguments)
-
-    parser = add_command(
-        commands, "doctor", "Check a cluster, and print the Helm values that fit it"
-    )
-    parser.set_defaults(run=run)
-    terminal.add_output_option(parser)
-
-
 def add_commands(commands: Any) -> None:
     """Add every command that needs a cluster."""
 
-    def on_service(name: str, summary: str) -> argparse.ArgumentParser:
+    def on_service(name: str, summary: str) -> ArgumentParser:
         parser = add_command(commands, name, summary)
         parser.add_argument("name", metavar="NAME")
         return parser
@@ -156,4 +125,5 @@ def add_commands(commands: Any) -> None:
     _add_bench(commands)
     _add_cache(commands)
     _add_qualify(commands)
-    _add_doctor(commands)
+    summary = "Check a cluster, and print the Helm values that fit it"
+    terminal.add_output_option(add_command(commands, "doctor", summary, "doctor.command"))

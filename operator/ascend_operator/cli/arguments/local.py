@@ -1,31 +1,28 @@
 """The commands that need the package's `sandbox` extra: `demo` and `sandbox`."""
 
 import argparse
-import importlib
 import importlib.util
+from functools import partial
 from typing import Any
 
+from ascend_operator.cli.arguments import call
 from ascend_operator.cli.errors import CommandError
 
 _EXTRA = ("cryptography", "dnslib", "pyroute2", "rattler")
 
 
-def _with_sandbox(module: str, function: str) -> Any:
-    def run(arguments: argparse.Namespace) -> int:
-        if not all(map(importlib.util.find_spec, _EXTRA)):
-            raise CommandError(
-                "This needs the package's sandbox extra. Install it again with [sandbox] after "
-                "its name or path, as in: pip install '.[sandbox]'"
-            )
-        from ascend_sandbox.errors import SandboxError
+def _with_sandbox(work: str, arguments: argparse.Namespace) -> int:
+    if not all(map(importlib.util.find_spec, _EXTRA)):
+        raise CommandError(
+            "This needs the package's sandbox extra. Install it again with [sandbox] after "
+            "its name or path, as in: pip install '.[sandbox]'"
+        )
+    from ascend_sandbox.errors import SandboxError
 
-        command = importlib.import_module(f"ascend_operator.cli.commands.{module}")
-        try:
-            return int(getattr(command, function)(arguments))
-        except SandboxError as error:
-            raise CommandError(str(error)) from error
-
-    return run
+    try:
+        return call(work, arguments)
+    except SandboxError as error:
+        raise CommandError(str(error)) from error
 
 
 def _port(text: str) -> int:
@@ -42,7 +39,7 @@ def add_commands(commands: Any) -> None:
     demo.add_argument("--once", action="store_true", help="stop after the first answer")
     demo.add_argument("--port", type=_port, help="on 127.0.0.1; default: 8000, or any with --once")
     demo.add_argument("--model", metavar="URI", help="another small model, as hf:// or hostpath://")
-    demo.set_defaults(run=_with_sandbox("demo", "run"))
+    demo.set_defaults(run=partial(_with_sandbox, "demo:run"))
 
     sandbox = commands.add_parser("sandbox", help="A cluster with emulated NPUs, on this machine")
     actions = sandbox.add_subparsers(required=True, metavar="ACTION")
@@ -51,7 +48,7 @@ def add_commands(commands: Any) -> None:
         parser: argparse.ArgumentParser = actions.add_parser(
             name, help=summary, description=summary
         )
-        parser.set_defaults(run=_with_sandbox("sandbox", name))
+        parser.set_defaults(run=partial(_with_sandbox, f"sandbox:{name}"))
         return parser
 
     chips = ("A2", "A3")

@@ -1,23 +1,19 @@
 """The commands that need no cluster. Their work is imported only when one runs."""
 
 import argparse
-import importlib
 import re
+from functools import partial
 from typing import Any, get_args
 
 from ascend_operator.api.spec import RELEASE_PATTERN, Accelerator
 from ascend_operator.cli import options, terminal
+from ascend_operator.cli.arguments import call
 
 
 def _add(commands: Any, name: str, module: str, summary: str) -> argparse.ArgumentParser:
-    def run(arguments: argparse.Namespace) -> int:
-        command = importlib.import_module(f"ascend_operator.cli.commands.{module}")
-        return int(command.run(arguments))
-
-    parser: argparse.ArgumentParser = commands.add_parser(
-        name, help=summary, description=f"{summary}."
-    )
-    parser.set_defaults(run=run, offline_command=name)
+    described = {"help": summary, "description": f"{summary}."}
+    parser: argparse.ArgumentParser = commands.add_parser(name, **described)
+    parser.set_defaults(run=partial(call, f"{module}:run"), offline_command=name)
     places = "the model's config.json, its folder, hf://org/name or modelscope://org/name"
     options.takes_files(parser.add_argument("--model-config", metavar="F", help=places))
     values = "a Helm values file, for its pools and images"

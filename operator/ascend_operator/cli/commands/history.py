@@ -7,7 +7,7 @@ from datetime import datetime
 
 from ascend_operator.api.base import Object
 from ascend_operator.cli import terminal
-from ascend_operator.cli.commands import status
+from ascend_operator.cli.commands import resources
 from ascend_operator.cli.errors import CommandError
 from ascend_operator.cli.manifests import drafts, stored_spec
 from ascend_operator.controller.cache import CHANGE_CAUSE, Child
@@ -84,8 +84,8 @@ def _row(entry: Object) -> tuple[object, ...]:
 
 async def run(kube: Kube, namespace: str, arguments: argparse.Namespace) -> int:
     """Print the list, or one revision's manifest."""
-    service, _ = await status.fetch(kube, namespace, arguments.name)
-    found, now = await entries(kube, service), status.of(service)
+    service = await resources.service(kube, namespace, arguments.name)
+    found, now = await entries(kube, service), resources.status_of(service)
     if arguments.revision:
         revision = numbered(found, arguments.revision).revision
         spec = stored_spec.of(arguments.name, revision, service["spec"])

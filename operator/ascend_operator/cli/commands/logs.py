@@ -5,9 +5,10 @@ import asyncio
 import codecs
 import re
 
-from ascend_operator.api.base import Object
+from ascend_operator.api.base import GATEWAY_KIND, Object
+from ascend_operator.api.roles import ROLES
 from ascend_operator.cli import terminal
-from ascend_operator.cli.commands import gateways, status
+from ascend_operator.cli.commands import resources
 from ascend_operator.cli.errors import CommandError
 from ascend_operator.lifecycle import observed
 from ascend_operator.render import engine_pod, gateway, router
@@ -104,35 +105,31 @@ async def _previous(kube: Kube, namespace: str, arguments: argparse.Namespace) -
         )
 
 
-async def _of_gateway(
-    kube: Kube, found: Object, arguments: argparse.Namespace, query: dict[str, str]
-) -> int:
-    namespace, target = found["metadata"]["namespace"], arguments.target
-    if arguments.previous:
-        raise CommandError("The operator keeps no log of a gateway. Use kubectl logs --previous.")
-    if arguments.follow:
-        await _follow(kube, namespace, gateways.selector(found), target, query)
-    if not (meant := [p for p in await gateways.pods_of(kube, found) if _is_meant(p, target)]):
-        raise CommandError(f"{arguments.name} has no pod {f'{target!r}' if target else 'now'}.")
-    return 0 if all([await _show(kube, namespace, pod, query) for pod in meant]) else 1
+def _check_target(service: Object, target: str) -> None:
+    instances = [record.name for record in resources.status_of(service).instances]
+    roles = [role for role in ROLES if role in service["spec"]]
+    if target not in (known := [*roles, "router", *instances]):
+        name = service["metadata"]["name"]
+        raise CommandError(f"{name} has no {target!r}. It has: {', '.join(known)}.")
 
 
 async def run(kube: Kube, namespace: str, arguments: argparse.Namespace) -> int:
     """Print each line after its pod's name."""
     target, query = arguments.target, {"tailLines": str(arguments.tail)} if arguments.tail else {}
-    if found := await gateways.find(kube, namespace, arguments.name):
-        return await _of_gateway(kube, found, arguments, query)
-    service, pods = await status.fetch(kube, namespace, arguments.name)
+    owner = await resources.service_or_gateway(kube, namespace, arguments.name)
+    is_gateway = owner["kind"] == GATEWAY_KIND
+    if arguments.previous and is_gateway:
+        raise CommandError("The operator keeps no log of a gateway. Use kubectl logs --previous.")
     if arguments.previous:
         await _previous(kube, namespace, arguments)
         return 0
-    instances = [record.name for record in status.of(service).instances]
-    roles = [role for role in ("prefill", "decode", "ffn") if role in service["spec"]]
-    meant = [pod for pod in pods if _is_meant(pod, target)]
-    if target and not meant and target not in (known := [*roles, "router", *instances]):
-        raise CommandError(f"{arguments.name} has no {target!r}. It has: {', '.join(known)}.")
+    meant = [pod for pod in await resources.pods_of(kube, owner) if _is_meant(pod, target)]
+    if target and not (meant or is_gateway):
+        _check_target(owner, target)
     if arguments.follow:
-        await _follow(kube, namespace, f"{contract.SERVICE_LABEL}={arguments.name}", target, query)
+        await _follow(kube, namespace, resources.selector(owner), target, query)
+    if not meant and is_gateway:
+        raise CommandError(f"{arguments.name} has no pod {f'{target!r}' if target else 'now'}.")
     if not meant:
         raise CommandError(f"{target or arguments.name} has no pods now. Try --previous.")
     return 0 if all([await _show(kube, namespace, pod, query) for pod in meant]) else 1

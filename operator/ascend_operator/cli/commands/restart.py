@@ -6,17 +6,17 @@ from datetime import UTC, datetime
 
 from ascend_operator.api.base import Object
 from ascend_operator.api.spec import Spec
-from ascend_operator.cli.commands import diff, editing, history, status
+from ascend_operator.cli.commands import diff, editing, history, resources
 from ascend_operator.cli.errors import CommandError
 from ascend_runtime.kube import Kube, path_of
 
 
 async def _roll(kube: Kube, service: Object, parts: list[str]) -> None:
     """The operator replaces the pods within `spec.rollout`, whether or not aisctl still runs."""
-    name, now = service["metadata"]["name"], status.of(service)
+    name, now = service["metadata"]["name"], resources.status_of(service)
     if parts != ["router"]:
         editing.refuse_if_paused(service)
-    if not status.is_accepted(service):
+    if not resources.is_accepted(service):
         raise CommandError(
             f"The latest spec of {name} is not accepted, so nothing would restart. "
             f"See aisctl status {name}, or undo the edit with aisctl rollback {name}."
@@ -34,12 +34,12 @@ async def _roll(kube: Kube, service: Object, parts: list[str]) -> None:
 
 async def run(kube: Kube, namespace: str, arguments: argparse.Namespace) -> int:
     """One instance is drained at once. Anything larger becomes a rollout."""
-    service, pods = await status.fetch(kube, namespace, arguments.name)
-    target = arguments.target
+    service, target = await resources.service(kube, namespace, arguments.name), arguments.target
     parts = [part for part in editing.PARTS if part in service["spec"] or part == "router"]
     if target is None or target in parts:
         await _roll(kube, service, [target] if target else parts)
         return 0
+    pods = await resources.pods_of(kube, service)
     running = sorted({pod.instance for pod in pods if pod.instance})
     if target not in running:
         raise CommandError(

@@ -6,7 +6,7 @@ from ascend_operator.admission import edits
 from ascend_operator.api.base import Object
 from ascend_operator.api.spec import Spec
 from ascend_operator.api.status import Controls, Status
-from ascend_operator.cli.commands import diff, editing, history, status
+from ascend_operator.cli.commands import diff, editing, history, resources
 from ascend_operator.cli.commands.history import Entry
 from ascend_operator.cli.errors import CommandError
 from ascend_operator.cli.manifests import stored_spec
@@ -18,13 +18,13 @@ from ascend_runtime.kube import Kube
 def _target(found: list[Entry], current: Entry, service: Object, number: int | None) -> Entry:
     if number:
         return history.numbered(found, number)
-    if not status.is_accepted(service):
+    if not resources.is_accepted(service):
         # The last step was an edit that never came into force, so that is what is undone.
         return current
     earlier = [entry for entry in found if entry is not current]
     if not earlier:
         raise CommandError(f"{service['metadata']['name']} has no earlier revision.")
-    served = status.of(service).served_revision
+    served = resources.status_of(service).served_revision
     return next((entry for entry in earlier if entry.revision.name == served), earlier[-1])
 
 
@@ -48,11 +48,11 @@ def _released(controls: Controls, target: Revision, found: list[Entry], now: Sta
 async def run(kube: Kube, namespace: str, arguments: argparse.Namespace) -> int:
     """Replicas, the routers' keys and their exposure stay as they are."""
     name = arguments.name
-    service, _ = await status.fetch(kube, namespace, name)
-    found, now = await history.entries(kube, service), status.of(service)
+    service = await resources.service(kube, namespace, name)
+    found, now = await history.entries(kube, service), resources.status_of(service)
     current = next((entry for entry in found if entry.revision.name == now.revision), found[-1])
     target = _target(found, current, service, arguments.to_revision)
-    if status.is_accepted(service) and target is current:
+    if resources.is_accepted(service) and target is current:
         print(f"{name} is already at revision {target.number}.")
         return 0
 

@@ -1,45 +1,20 @@
-"""`aisctl status`: a service's instances, pods and the cause of any failure, as a tree."""
+"""`aisctl status`: a service's or a gateway's parts and the cause of any failure, as a tree."""
 
 import argparse
-import re
 import time
 
-from ascend_operator.api.base import API_VERSION, DNS_LABEL, SERVICE_KIND, Object
+from ascend_operator.api.base import GATEWAY_KIND, Object
+from ascend_operator.api.gateway import GatewayStatus, ModelStatus
 from ascend_operator.api.status import Instance, Status
 from ascend_operator.cli import terminal
-from ascend_operator.cli.commands import activity, gateways
-from ascend_operator.cli.errors import CommandError
+from ascend_operator.cli.commands import activity, resources
 from ascend_operator.cli.terminal import Node
 from ascend_operator.lifecycle import observed
 from ascend_operator.render import kv_pool
-from ascend_runtime import contract
-from ascend_runtime.kube import Kube, path_of
+from ascend_runtime.kube import Kube
 
-
-async def fetch(kube: Kube, namespace: str, name: str) -> tuple[Object, list[observed.Pod]]:
-    """Get a service and its pods, or say which services the namespace has."""
-    services = path_of(API_VERSION, SERVICE_KIND, namespace)
-    service = await kube.find(f"{services}/{name}") if re.fullmatch(DNS_LABEL, name) else None
-    if service is None:
-        names = [service["metadata"]["name"] for service in await kube.items(services)]
-        known = f"It has: {', '.join(names)}." if names else "Choose another with -n."
-        raise CommandError(f"Namespace {namespace} has no service {name!r}. {known}")
-    pods = await kube.items(
-        path_of("v1", "Pod", namespace), labelSelector=f"{contract.SERVICE_LABEL}={name}"
-    )
-    return service, [observed.pod(pod) for pod in pods]
-
-
-def of(service: Object) -> Status:
-    """Read a service's status, which is empty until the operator has seen it."""
-    return Status.model_validate(service.get("status", {}))
-
-
-def is_accepted(service: Object) -> bool:
-    """Whether the operator has seen and accepted the latest spec."""
-    accepted = of(service).condition("Accepted")
-    latest = service["metadata"]["generation"]
-    return bool(accepted and (accepted.status, accepted.observed_generation) == ("True", latest))
+_GATEWAY_POD_FIELDS = ("name", "node", "ready", "trouble", "ending")
+_POD_FIELDS = ("name", "role", "instance", "node", "devices", "ready", "trouble", "ending")
 
 
 def phase_line(record: Instance) -> str:
@@ -69,51 +44,71 @@ def _instance(record: Instance, pods: list[observed.Pod], status: Status, step: 
     return title, [*((note, []) for note in notes if note), *own]
 
 
-def tree(service: Object, pods: list[observed.Pod], steps: dict[tuple[str, int], str]) -> str:
-    """Draw the conditions, then each instance with its pods."""
-    status, metadata = of(service), service["metadata"]
+def _model(model: ModelStatus) -> Node:
+    total = sum(side.weight for side in model.services) or 1
+    shares = (f"{s.service}: {s.state}, {s.weight / total:.0%}" for s in model.services)
+    return model.name, [(share, []) for share in shares]
+
+
+def _tenant(tenant: Object) -> Node:
+    limits = [f"{name} {limit}" for name, limit in tenant.get("limits", {}).items()]
+    models = ", ".join(tenant.get("models", ["all models"])) or "no model"
+    return f"{tenant['name']}: {'; '.join([models, *limits])}", []
+
+
+def _tree(owner: Object, status: Status | GatewayStatus, parts: list[Node]) -> str:
+    """Draw the conditions, and then the parts."""
+    metadata = owner["metadata"]
     nodes: list[Node] = [
         (f"{c.type}: {c.status} ({c.reason})", [(line, []) for line in c.message.splitlines()])
         for c in status.conditions
     ]
     if status.observed_generation != metadata["generation"]:
-        nodes.insert(0, ("The operator has not seen the latest spec yet", []))
+        nodes.insert(0, (resources.UNSEEN, []))
+    heading = f"{metadata['namespace']}/{metadata['name']}  {status.url or ''}".rstrip()
+    return terminal.tree((heading, nodes + parts))
+
+
+def _gateway_tree(gateway: Object, pods: list[observed.Pod]) -> str:
+    status = resources.gateway_status(gateway)
+    parts = {
+        "models": list(map(_model, status.models)),
+        "tenants": list(map(_tenant, gateway["spec"].get("tenants", ()))),
+        "pods": list(map(_pod, pods)),
+    }
+    return _tree(gateway, status, [part for part in parts.items() if part[1]])
+
+
+async def _service_tree(kube: Kube, service: Object, pods: list[observed.Pod]) -> str:
+    status, parts = resources.status_of(service), list[Node]()
     if scaler := status.autoscaling:
-        starts = (
-            f"{role} {terminal.duration(s)}" for role, s in (scaler.start_seconds or {}).items()
-        )
+        starts = (scaler.start_seconds or {}).items()
         figures = {
             "load": scaler.load,
             "capacity": scaler.capacity,
-            "last start": ", ".join(starts),
+            "last start": ", ".join(f"{role} {terminal.duration(s)}" for role, s in starts),
             "next": scaler.next_step,
         }
-        nodes.append(
-            ("autoscale", [(f"{name}: {text}", []) for name, text in figures.items() if text])
-        )
-    nodes += [_instance(r, pods, status, steps.get((r.name, r.epoch))) for r in status.instances]
+        lines = (f"{name}: {text}" for name, text in figures.items() if text)
+        parts.append(("autoscale", [(line, []) for line in lines]))
+    steps = await activity.of(kube, service["metadata"]["namespace"], status, pods)
+    parts += [_instance(r, pods, status, steps.get((r.name, r.epoch))) for r in status.instances]
     others = {"router": "router", "KV pool": kv_pool.ROLE, "model inspection and download": ""}
     for title, role in others.items():
         if found := [_pod(pod) for pod in pods if pod.role == role]:
-            nodes.append((title, found))
-    heading = f"{metadata['namespace']}/{metadata['name']}  {status.url or ''}".rstrip()
-    return terminal.tree((heading, nodes))
+            parts.append((title, found))
+    return _tree(service, status, parts)
 
 
 async def run(kube: Kube, namespace: str, arguments: argparse.Namespace) -> int:
-    """Print the service as a tree, or its status and pods as JSON."""
-    if gateway := await gateways.find(kube, namespace, arguments.name):
-        return await gateways.status(kube, gateway, arguments)
-    service, pods = await fetch(kube, namespace, arguments.name)
+    """Print the tree, or the status and the pods as JSON."""
+    owner = await resources.service_or_gateway(kube, namespace, arguments.name)
+    pods, is_gateway = await resources.pods_of(kube, owner), owner["kind"] == GATEWAY_KIND
     if arguments.output == "text":
-        print(tree(service, pods, await activity.of(kube, namespace, of(service), pods)))
+        print(_gateway_tree(owner, pods) if is_gateway else await _service_tree(kube, owner, pods))
         return 0
-    shown = ("name", "role", "instance", "node", "devices", "ready", "trouble", "ending")
-    terminal.print_json(
-        {
-            **{key: service["metadata"][key] for key in ("name", "namespace", "generation")},
-            **service.get("status", {}),
-            "pods": [{key: getattr(pod, key) for key in shown} for pod in pods],
-        }
-    )
+    named = {key: owner["metadata"][key] for key in ("name", "namespace", "generation")}
+    shown = _GATEWAY_POD_FIELDS if is_gateway else _POD_FIELDS
+    listed = [{key: getattr(pod, key) for key in shown} for pod in pods]
+    terminal.print_json(named | owner.get("status", {}) | {"pods": listed})
     return 0

@@ -7,14 +7,14 @@ from pathlib import Path
 
 from pydantic.alias_generators import to_camel
 
-from ascend_operator.cli import terminal
+from ascend_operator.cli import connect, terminal
 from ascend_operator.cli.commands.bench import measuring, results
 from ascend_operator.cli.commands.bench.targets import Targets
 from ascend_operator.cli.errors import CommandError
 from ascend_runtime.kube import Kube
 
 
-def check(arguments: argparse.Namespace) -> None:
+def _check(arguments: argparse.Namespace) -> None:
     """Refuse the options that would have no effect."""
     if arguments.speed and not arguments.trace:
         raise CommandError("--speed needs --trace.")
@@ -69,16 +69,18 @@ def _report(run: results.Run, baseline: results.Run | None, arguments: argparse.
     return int(any(point.failed for point in run.points))
 
 
-def show_saved(arguments: argparse.Namespace) -> int:
-    """Report a saved run. This needs no cluster."""
-    return _report(results.load(arguments.load), _baseline(arguments), arguments)
-
-
-async def run(kube: Kube, namespace: str, arguments: argparse.Namespace) -> int:
-    """Measure and report. Exits 1 if a request failed."""
+async def _measure(kube: Kube, namespace: str, arguments: argparse.Namespace) -> int:
     baseline = _baseline(arguments)
     measured, failure = await measuring.measure(kube, namespace, arguments)
     code = _report(measured, baseline, arguments)
     if failure:
         raise failure
     return code
+
+
+def run(arguments: argparse.Namespace) -> int:
+    """Report a new run, or a saved one, which needs no cluster. Exits 1 if a request failed."""
+    _check(arguments)
+    if arguments.load:
+        return _report(results.load(arguments.load), _baseline(arguments), arguments)
+    return connect.run(_measure, arguments)

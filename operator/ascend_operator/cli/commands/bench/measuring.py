@@ -16,7 +16,7 @@ from ascend_operator.api.roles import INSTANCE_ROLES
 from ascend_operator.api.spec import Parallelism
 from ascend_operator.api.status import Status
 from ascend_operator.cli import terminal
-from ascend_operator.cli.commands import history, status
+from ascend_operator.cli.commands import history, resources
 from ascend_operator.cli.commands.bench import pod, replay, results, trace
 from ascend_operator.cli.commands.bench.targets import DOUBLINGS, Targets
 from ascend_operator.cli.errors import CommandError
@@ -197,8 +197,8 @@ async def measure(
 ) -> tuple[results.Run, CommandError | None]:
     """The points that were measured, and the failure that prevented the others."""
     name = arguments.name
-    service, _ = await status.fetch(kube, namespace, name)
-    now = status.of(service)
+    service = await resources.service(kube, namespace, name)
+    now = resources.status_of(service)
     if not ((ready := now.condition("Ready")) and ready.status == "True"):
         raise CommandError(f"{name} does not serve. Wait for it with: aisctl wait {name}")
     revisions = {e.revision.name: e.revision for e in await history.entries(kube, service)}
@@ -227,7 +227,7 @@ async def measure(
         if not run.points:
             raise
         failure = error
-    after = status.of((await status.fetch(kube, namespace, name))[0])
+    after = resources.status_of(await resources.service(kube, namespace, name))
     if after.last_epoch != now.last_epoch or _devices(after, revisions) != run.devices:
         terminal.remark("Instances changed during the run, so its figures are not reliable.")
     return run, failure
