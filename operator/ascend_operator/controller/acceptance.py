@@ -12,7 +12,6 @@ from ascend_operator.api.base import SERVICE_KIND, Object
 from ascend_operator.api.site import Site
 from ascend_operator.api.spec import Rollout, Spec
 from ascend_operator.api.status import Controls
-from ascend_operator.controller.cache import CHANGE_CAUSE
 from ascend_operator.controller.kinds import REVISION_KIND
 from ascend_operator.controller.queue import Key
 from ascend_operator.controller.refusals import RefusedError
@@ -193,11 +192,6 @@ async def _judge(
     return review(name, raw_spec, site, facts, running), pod
 
 
-def _change_cause(service: ServiceSnapshot) -> Object:
-    cause = service.raw["metadata"].get("annotations", {}).get(CHANGE_CAUSE)
-    return {CHANGE_CAUSE: cause} if cause else {}
-
-
 async def decide(
     service: ServiceSnapshot, services: Mapping[Key, Object], site: Site, writer: Writer
 ) -> Outcome:
@@ -223,10 +217,12 @@ async def decide(
     if (REVISION_KIND, name) in service.malformed and name not in service.revisions:
         message = f"Revision {name} is malformed. Delete it, and it is stored again."
         return Outcome(Verdict("Unknown", "RevisionRefused", message), inspection=inspected_by)
+    # Of a service's annotations, the cache keeps only the cause of the change.
+    cause = service.raw["metadata"].get("annotations", {})
     if name not in service.revisions:
         built = revision.build(found.service, basis, service.revisions.values())
         item = objects.stored_revision(service.owner, built, number)
-        item["metadata"]["annotations"] = _change_cause(service)
+        item["metadata"]["annotations"] = cause
         waiting = Verdict("Unknown", "Storing", f"Storing revision {name}")
         try:
             # Only what the API server has shown is certain to be the revision that is stored.
@@ -239,7 +235,7 @@ async def decide(
     if service.stored[name].number < service.last_revision_number:
         # The order of the history is not worth holding up a rollback.
         with contextlib.suppress(RefusedError):
-            await writer.children.renumber(service.owner, name, number, _change_cause(service))
+            await writer.children.renumber(service.owner, name, number, cause)
     reason = "AcceptedWithWarnings" if found.warnings else "Accepted"
     in_force = service.revisions[name], identity.controls(found.service.spec)
     return Outcome(Verdict("True", reason, _listed(found.warnings)), in_force)

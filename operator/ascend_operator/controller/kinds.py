@@ -1,6 +1,7 @@
 """The kinds of object that a service owns. Watches, writes and pruning all follow this table."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any, Final, NamedTuple
 
 from ascend_operator.api.base import API_VERSION, ROLE_KIND, Object
@@ -71,10 +72,6 @@ def _deployment(raw: Object) -> DeploymentState:
     return DeploymentState(complete, status.get("readyReplicas", 0), failure)
 
 
-def _why_unschedulable(raw: Object) -> str | None:
-    return _condition_message(raw, "Unschedulable")
-
-
 def _is_of_a_start(raw: Object) -> bool:
     labels = raw["metadata"]["labels"]
     return contract.EPOCH_LABEL in labels or labels.get(TASK_LABEL) in ("inspect", "download")
@@ -107,6 +104,7 @@ class Kind(NamedTuple):
         return resource_path(self.api_version, self.plural, namespace, name)
 
 
+_why_unschedulable = partial(_condition_message, kind="Unschedulable")
 _NO_VOLCANO = Cause("SchedulerMissing", "Install Volcano, or use a pool that does not need it.")
 _NO_GATEWAY_API = Cause("WriteRefused", "Install the Gateway API's CRDs, or remove parentRefs.")
 

@@ -37,9 +37,8 @@ class ModelCache:
         self, service: ServiceSnapshot, instances: list[Instance], goal: rollout.Goal
     ) -> None:
         self._service, self._instances, self._goal = service, instances, goal
-        in_use = {(r.revision, r.role) for r in instances} | {
-            (goal.revision, r) for r in goal.hashes
-        }
+        in_use = {(goal.revision, role) for role in goal.hashes}
+        in_use.update((record.revision, record.role) for record in instances)
         self._stored: dict[str, Object] = {}
         self._weights: dict[str, downloads.Weights] = {}
         for name, role in in_use:
@@ -52,11 +51,6 @@ class ModelCache:
         self._blocked: dict[str, str] = {}
 
     @property
-    def is_used(self) -> bool:
-        """Whether any template in use has a download."""
-        return bool(self._stored)
-
-    @property
     def pod_names(self) -> dict[str, Download]:
         """The pods that should exist."""
         name = self._service.owner.name
@@ -65,7 +59,7 @@ class ModelCache:
     @property
     def look_again_in(self) -> float | None:
         """Progress is in a log, and retries and missed copies are a matter of time."""
-        awaited = self.is_used and any(pod.awaits_model_since for pod in self._service.pods)
+        awaited = self._stored and any(pod.awaits_model_since for pod in self._service.pods)
         return _POLL_SECONDS if self.pod_names or awaited else None
 
     async def advance(
@@ -73,7 +67,7 @@ class ModelCache:
     ) -> rollout.Goal:
         """Bring `records` up to date, and return the goal that can be pursued meanwhile."""
         service, goal = self._service, self._goal
-        if not self.is_used:
+        if not self._stored:
             return goal
         owner, before = service.owner, service.status.downloads or []
 

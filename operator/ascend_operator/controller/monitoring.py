@@ -25,45 +25,30 @@ class Collector:
 
     def collect(self) -> Iterator[Metric]:
         """Yield the metrics for one scrape."""
-        yield GaugeMetricFamily(
-            "ais_operator_leader", "1 on the acting replica.", self.leadership.is_leader
-        )
-        yield GaugeMetricFamily(
-            "ais_operator_queue_depth", "Services waiting their turn.", len(self.queue)
-        )
-        yield CounterMetricFamily("ais_operator_reconciles", "Reconciliations.", self.queue.runs)
-        yield CounterMetricFamily(
-            "ais_operator_errors", "Reconciliations that failed.", self.queue.errors
-        )
-        yield CounterMetricFamily(
-            "ais_operator_writes", "Writes to the API server.", self.writer.api.writes
-        )
+        gauge, counter, queue = GaugeMetricFamily, CounterMetricFamily, self.queue
+        yield gauge("ais_operator_leader", "1 on the acting replica.", self.leadership.is_leader)
+        yield gauge("ais_operator_queue_depth", "Services waiting their turn.", len(queue))
+        yield counter("ais_operator_reconciles", "Reconciliations.", queue.runs)
+        yield counter("ais_operator_errors", "Reconciliations that failed.", queue.errors)
+        yield counter("ais_operator_writes", "Writes to the API server.", self.writer.api.writes)
         # Prometheus sets `namespace` and `service` from the scrape target.
         which = ["ais_namespace", "ais_name"]
-        conditions = GaugeMetricFamily(
-            "ais_service_condition",
-            "1 if the condition holds.",
-            labels=[*which, "condition", "reason"],
-        )
-        phases = GaugeMetricFamily(
-            "ais_service_instances", "Instances.", labels=[*which, "role", "phase"]
-        )
-        restarts = CounterMetricFamily(
-            "ais_instance_restarts", "Restarts of an instance.", labels=[*which, "ais_instance"]
-        )
+        by_reason, by_phase = [*which, "condition", "reason"], [*which, "role", "phase"]
+        by_instance = [*which, "ais_instance"]
+        conditions = gauge("ais_service_condition", "1 if the condition holds.", labels=by_reason)
+        phases = gauge("ais_service_instances", "Instances.", labels=by_phase)
+        restarts = counter("ais_instance_restarts", "Restarts of an instance.", labels=by_instance)
         for key, service in self.cache.services.items():
             status = service.get("status", {})
             for found in status.get("conditions", ()):
-                conditions.add_metric(
-                    [*key, found["type"], found["reason"]], found["status"] == "True"
-                )
+                holds = found["status"] == "True"
+                conditions.add_metric([*key, found["type"], found["reason"]], holds)
             instances = status.get("instances", ())
             for kind, count in Counter((i["role"], i["phase"]) for i in instances).items():
                 phases.add_metric([*key, *kind], count)
             for instance in instances:
-                restarts.add_metric(
-                    [*key, f"{instance['role']}-{instance['index']}"], instance["restarts"]
-                )
+                name = f"{instance['role']}-{instance['index']}"
+                restarts.add_metric([*key, name], instance["restarts"])
         yield from (conditions, phases, restarts)
 
     def application(self) -> web.Application:

@@ -11,42 +11,33 @@ from ascend_operator.api.base import Object
 from ascend_operator.facts import selectors
 from ascend_operator.facts.pools import SUPERPOD_LABEL
 from ascend_operator.lifecycle.capacity import Node
+from ascend_operator.lifecycle.observed import device_request
 from ascend_operator.render import placement
 from ascend_runtime import contract
-
-
-def _role(pod: Object) -> str:
-    return str(pod["metadata"]["labels"][contract.ROLE_LABEL])
 
 
 def group_of(pods: list[Object]) -> list[Object]:
     """Those of an instance's pods that share experts or CAMP2P, unless a setting places them."""
     if not placement.prefers_one_superpod(pods[0]["spec"]):
         return []
-    holders = [pod for pod in pods if _role(pod) == "ffn"] or pods
+    holders = [p for p in pods if p["metadata"]["labels"][contract.ROLE_LABEL] == "ffn"] or pods
     engine = holders[0]["spec"]["containers"][0]
     if {"name": contract.AFD_CONNECTOR, "value": "CAMP2P"} in engine["env"]:
         return pods
     return holders if len(holders) > 1 and "--enable-expert-parallel" in engine["args"] else []
 
 
-def _device_request(pod_spec: Object) -> tuple[str, int]:
-    limits = pod_spec["containers"][0]["resources"]["limits"]
-    return next((name, int(n)) for name, n in limits.items() if name.startswith("huawei.com/"))
-
-
 def _needed(group: list[Object]) -> int:
-    return sum(_device_request(pod["spec"])[1] for pod in group)
+    return sum(device_request(pod["spec"])[1] for pod in group)
 
 
 def _sizes(group: list[Object], nodes: Iterable[Node]) -> Counter[str | None]:
     """The devices that the group may use in each superpod, and under None those in no known one."""
-    resource, _ = _device_request(group[0]["spec"])
+    resource, _ = device_request(group[0]["spec"])
     found = Counter[str | None]()
     for node in nodes:
-        if resource in node.capacity and any(
-            selectors.admits(p["spec"], node.labels) for p in group
-        ):
+        is_admitted = any(selectors.admits(pod["spec"], node.labels) for pod in group)
+        if is_admitted and resource in node.capacity:
             found[node.labels.get(SUPERPOD_LABEL)] += int(node.capacity[resource])
     return found
 

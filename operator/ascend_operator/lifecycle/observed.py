@@ -9,7 +9,7 @@ from ascend_operator.lifecycle.causes import Cause, Reason, one_line
 from ascend_runtime import contract
 from ascend_runtime.router.fleet.traits import TRAITS_ANNOTATION
 
-__all__ = ["Pod", "last_warnings", "one_line", "pod"]
+__all__ = ["Pod", "device_request", "last_warnings", "one_line", "pod"]
 
 _HELD_DEVICES = "huawei.com/AscendReal"
 _MOST_DIGITS = 9
@@ -142,7 +142,8 @@ def _startup_seconds(spec: Object) -> int | None:
     return max(allowed, default=None)
 
 
-def _device_request(spec: Object) -> tuple[str, int]:
+def device_request(spec: Object) -> tuple[str, int]:
+    """The device plugin's resource that a pod asks for, and how many of it."""
     requests = (
         (resource, _number(count))
         for container in spec.get("containers", ())
@@ -227,7 +228,7 @@ def pod(raw: Object) -> Pod:
         missed_model_at=_seconds(gave_up.get("finishedAt")) if gave_up.get("exitCode") else 0,
         startup_seconds=_startup_seconds(spec),
         unready_reason=_unready_reason(conditions, main),
-        device_request=_device_request(spec),
+        device_request=device_request(spec),
         template=labels.get(contract.TEMPLATE_LABEL, ""),
         pairing=labels.get(contract.PAIRING_LABEL),
         instance_size=_number(annotations.get(contract.INSTANCE_SIZE_ANNOTATION, "")),
