@@ -5,6 +5,7 @@ import contextlib
 import time
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from itertools import filterfalse
 from typing import Final
 
 from ascend_operator.api.base import ROLE_KIND, Object
@@ -164,7 +165,7 @@ class Effects:
     async def _apply_router_objects(self, desired: Desired) -> Cause | None:
         """Returns the cause if something else has one of their names."""
         name_taken = None
-        for item in desired.outdated:
+        for item in filterfalse(self.service.is_early, desired.outdated):
             try:
                 await self._apply(item)
             except RefusedError as error:

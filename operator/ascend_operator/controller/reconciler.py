@@ -26,7 +26,7 @@ from ascend_operator.lifecycle.repair import RepairContext
 from ascend_operator.lifecycle.step import Step, next_step
 from ascend_operator.render.revision import Revision
 from ascend_runtime import contract
-from ascend_runtime.kube import Kube
+from ascend_runtime.kube import Kube, key_of
 
 # A restore creates objects one by one, in any order. It is over once none has come for this long.
 RESTORE_SECONDS = 5
@@ -183,8 +183,8 @@ class Reconciler:
         if not controls.autoscale:
             memory.stop_scaler()
         elif memory.scaler is None:
-            key = service.owner.namespace, service.owner.name
-            memory.scaler = Scaler(service.status, partial(self._cache.on_change, key))
+            on_change = partial(self._cache.on_change, key_of(service.raw))
+            memory.scaler = Scaler(service.status, on_change)
         keys = self._cache.gateway_keys
         desired = Desired.of(service, revision, controls, self._site, keys, memory.scaler)
         recorded = desired.recorded
@@ -213,6 +213,10 @@ class Reconciler:
         step, desired, downloads = decision
         in_use = desired.revisions_in_use(step.instances)
         memory.revisions = {name: each for name, each in service.stored.items() if name in in_use}
+        # The cache may have a revision that was just stored by now, and one copy is enough.
+        for (_, name), child in self._cache.children.get(key_of(service.raw), {}).items():
+            if name in memory.revisions and child.detail == memory.revisions[name]:
+                memory.revisions[name] = child.detail
         await effects.carry_out(step, desired)
         await effects.tell_routers(memory.scaler.wake if memory.scaler else "")
         for pod in downloads.missing_pods(self._site):

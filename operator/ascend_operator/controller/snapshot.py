@@ -46,6 +46,14 @@ class Snapshot(Generic[S]):
         """Whether the cluster lacks a rendered object, or has it otherwise."""
         return not ((known := self.child_for(item)) and known.is_as_applied(item))
 
+    def is_early(self, item: Object) -> bool:
+        """The API server refuses a RoleBinding without its Role, so it waits until that is seen.
+
+        For each of the two it also reads all of the namespace's RoleBindings. When many services
+        come at once, this order spares their Roles that cost.
+        """
+        return item["kind"] == "RoleBinding" and not self.get("Role", item["roleRef"]["name"])
+
     def details(self, kind: str) -> Object:
         """What is known of each child of one kind, by name."""
         return {name: c.detail for (found, name), c in self.children.items() if found == kind}

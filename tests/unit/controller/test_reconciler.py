@@ -142,6 +142,28 @@ async def test_refused_object_holds_up_no_other():
     assert "loadBalancerClass" in rig.status.condition("RolledOut").message
 
 
+async def test_a_refused_role_reaches_status_and_its_binding_is_not_tried():
+    rig = Rig()
+    rig.refusals["/roles/"] = ApiError(403, "exceeded quota")
+    await rig.settle()
+    assert "Role chat-router was refused" in rig.status.condition("RolledOut").message
+    assert "rolebindings/chat-router" not in written(rig)
+    rig.refusals.clear()
+    await rig.settle()
+    assert len(rig.of_kind("RoleBinding")) == 1
+
+
+async def test_a_new_revision_serves_before_the_watch_has_shown_it():
+    rig = Rig()
+    await rig.reconcile()
+    rig.run(*next(iter(rig.of_kind("Pod").items())))
+    rig.lagging = True
+    await rig.reconcile(3)
+    assert rig.status.condition("Accepted").status == "True"
+    assert "pods/chat-decode-0-e1-0" in written(rig)
+    assert len([path for path in written(rig) if path.startswith("controllerrevisions/")]) == 1
+
+
 async def test_revision_that_the_server_refuses_reaches_status_and_events():
     rig = Rig()
     rig.refusals["/controllerrevisions/"] = ApiError(500, "etcdserver: request is too large")

@@ -3,6 +3,7 @@
 import time
 from collections.abc import Mapping
 from dataclasses import dataclass
+from itertools import filterfalse
 
 from ascend_operator.admission.gateway_review import review_gateway
 from ascend_operator.api.base import Object
@@ -160,7 +161,7 @@ class GatewayReconciler:
                     await writer.delete(owner, kind, name, child.uid)
         except RefusedError as error:
             return error.cause("WriteRefused")
-        for item in outdated:
+        for item in filterfalse(gateway.is_early, outdated):
             try:
                 await writer.apply(owner, item, gateway.child_for(item))
             except RefusedError as error:
