@@ -107,7 +107,8 @@ class Effects:
                 break
             await self.delete_pod(pod, grace)
         await self._store_deleted_revisions(desired, step.instances)
-        await self._create_engine_key(is_needed=bool(step.to_start or desired.outdated))
+        deploys = any(item["kind"] == "Deployment" for item in desired.outdated)
+        await self._create_engine_key(is_needed=bool(step.to_start) or deploys)
         await self._add_missing_traits()
         name_taken = await self._apply_router_objects(desired)
         for role in desired.asked:

@@ -39,7 +39,7 @@ class Rig:
         # How the inspection differs from the model's own facts, and why it fails, if it does.
         self.facts, self.unreadable = {}, None
         # No watch shows these, so they are kept apart.
-        self.secrets = {}
+        self.secrets, self.secrets_offered = {}, 0
         self._numbers = itertools.count(2)
         self.restart()
         metadata = {"name": "chat", "namespace": "default", "generation": 1}
@@ -121,6 +121,7 @@ class Rig:
         if path.endswith("/events"):
             return self.events.append((body["reason"], body["message"]))
         if path.endswith("/secrets"):
+            self.secrets_offered += 1
             if self.secrets.setdefault(body["metadata"]["name"], body) is not body:
                 raise ApiError(409, "it exists")
             return body

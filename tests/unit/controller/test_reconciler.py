@@ -54,7 +54,7 @@ def role_status(rig, role):
 
 async def test_a_role_whose_count_the_manifest_sets_has_a_status_from_its_first_ready_instance():
     rig = await loading(prefill={"replicas": 2}, decode={"replicas": 3})
-    assert len(rig.writes) + len(rig.events) + len(rig.secrets) == 23
+    assert len(rig.writes) + len(rig.events) + rig.secrets_offered == 23
     assert role_status(rig, "prefill") is role_status(rig, "decode") is None
     await rig.settle()
     assert role_status(rig, "decode").items() > {"replicas": 3, "readyReplicas": 3}.items()
