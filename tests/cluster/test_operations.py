@@ -360,19 +360,34 @@ def test_another_partys_broken_webhook_reaches_status_and_events(cluster):
         cluster.kubectl("delete", "mutatingwebhookconfiguration", "broken")
 
 
-@pytest.mark.parametrize("reason", ["PodSecurity", "QuotaExceeded", "RouterBlocked"])
-def test_what_the_cluster_refuses_is_said_and_retried(cluster, reason):
-    block, lift = {
-        "PodSecurity": (
+@pytest.mark.parametrize(
+    ("reason", "block", "lift"),
+    [
+        (
+            "PodSecurity",
             "label ns default pod-security.kubernetes.io/enforce=baseline",
             "label ns default pod-security.kubernetes.io/enforce-",
         ),
-        "QuotaExceeded": (
+        (
+            "QuotaExceeded",
             "create quota npus --hard=requests.huawei.com/Ascend910=0",
             "delete quota npus",
         ),
-        "RouterBlocked": ("create service clusterip chat --tcp=80", "delete service chat"),
-    }[reason]
+        (
+            "QuotaExceeded",
+            "create quota roles --hard=count/roles.rbac.authorization.k8s.io=0",
+            "delete quota roles",
+        ),
+        ("RouterBlocked", "create service clusterip chat --tcp=80", "delete service chat"),
+        (
+            "RouterBlocked",
+            "create rolebinding chat-router --clusterrole=view --user=someone",
+            "delete rolebinding chat-router",
+        ),
+    ],
+    ids=["pod-security", "device-quota", "role-quota", "service-taken", "binding-taken"],
+)
+def test_what_the_cluster_refuses_is_said_and_retried(cluster, reason, block, lift):
     cluster.kubectl(*block.split())
     try:
         cluster.apply(manifest("chat", SCALABLE))

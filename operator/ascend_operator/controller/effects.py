@@ -107,20 +107,23 @@ class Effects:
                 break
             await self.delete_pod(pod, grace)
         await self._store_deleted_revisions(desired, step.instances)
-        deploys = any(item["kind"] == "Deployment" for item in desired.outdated)
-        await self._create_engine_key(is_needed=bool(step.to_start) or deploys)
+        due = list(filterfalse(self.service.is_early, desired.outdated))
+        # The first engines wait with the routers, since they would hold NPUs that nobody can reach.
+        is_first = not self.service.engine_pods
+        to_start = [] if is_first and len(due) < len(desired.outdated) else step.to_start
+        deploys = any(item["kind"] == "Deployment" for item in due)
+        await self._create_engine_key(is_needed=bool(to_start) or deploys)
         await self._add_missing_traits()
-        name_taken = await self._apply_router_objects(desired)
+        blocker = await self._apply_router_objects(due)
         for role in desired.asked:
             with self._noting("WriteRefused"):
                 await self._scalable_role(role, desired, step.instances)
             with self._noting("WriteRefused"):
                 await self._budget(role, desired, step.instances)
-        if name_taken and not self.service.engine_pods:
-            # Its engines would hold NPUs that no client could reach.
-            self.refused |= {record.name: name_taken for record in step.to_start}
+        if blocker and is_first:
+            self.refused |= {record.name: blocker for record in step.to_start}
         else:
-            await self._start_all(step.to_start, desired)
+            await self._start_all(to_start, desired)
         await self._prune(desired, step.instances)
 
     async def _keep_logs(self, record: Instance, pods: list[Pod]) -> None:
@@ -163,17 +166,18 @@ class Effects:
                 live = await self.writer.api.read(("Pod", self.service.owner.namespace, pod.name))
                 await self._annotate(pod, traits.annotations_of(live))
 
-    async def _apply_router_objects(self, desired: Desired) -> Cause | None:
-        """Returns the cause if something else has one of their names."""
-        name_taken = None
-        for item in filterfalse(self.service.is_early, desired.outdated):
+    async def _apply_router_objects(self, items: list[Object]) -> Cause | None:
+        """Returns the cause if their Role is refused, or something else has one of their names."""
+        blocker = None
+        for item in items:
             try:
                 await self._apply(item)
             except RefusedError as error:
                 cause = error.cause("RouterBlocked")
                 self.refused.setdefault(WHOLE_SERVICE, cause)
-                name_taken = cause if isinstance(error, NameTakenError) else name_taken
-        return name_taken
+                if isinstance(error, NameTakenError) or item["kind"] == "Role":
+                    blocker = cause
+        return blocker
 
     async def _scalable_role(self, role: str, desired: Desired, instances: list[Instance]) -> None:
         owner, asked, patch = self.service.owner, desired.asked[role], self.writer.children.patch

@@ -47,12 +47,12 @@ class Snapshot(Generic[S]):
         return not ((known := self.child_for(item)) and known.is_as_applied(item))
 
     def is_early(self, item: Object) -> bool:
-        """The API server refuses a RoleBinding without its Role, so it waits until that is seen.
+        """Whether it must wait until the Role is seen, as its RoleBinding and its pods need that.
 
-        For each of the two it also reads all of the namespace's RoleBindings. When many services
+        For a Role too, the API server reads all of the namespace's RoleBindings. When many services
         come at once, this order spares their Roles that cost.
         """
-        return item["kind"] == "RoleBinding" and not self.get("Role", item["roleRef"]["name"])
+        return item["kind"] in ("RoleBinding", "Deployment") and not self.details("Role")
 
     def details(self, kind: str) -> Object:
         """What is known of each child of one kind, by name."""

@@ -153,14 +153,14 @@ async def test_a_refused_role_reaches_status_and_its_binding_is_not_tried():
     assert len(rig.of_kind("RoleBinding")) == 1
 
 
-async def test_a_new_revision_serves_before_the_watch_has_shown_it():
+async def test_a_new_revision_is_in_force_before_the_watch_has_shown_it():
     rig = Rig()
     await rig.reconcile()
     rig.run(*next(iter(rig.of_kind("Pod").items())))
     rig.lagging = True
     await rig.reconcile(3)
     assert rig.status.condition("Accepted").status == "True"
-    assert "pods/chat-decode-0-e1-0" in written(rig)
+    assert "services/chat" in written(rig)
     assert len([path for path in written(rig) if path.startswith("controllerrevisions/")]) == 1
 
 
